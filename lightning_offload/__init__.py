@@ -1,0 +1,1 @@
+"""Train an unchanged LightningModule that does not fit in memory."""

@@ -1,0 +1,1 @@
+"""The Lightning side: strategies, precision, callbacks and checkpoint I/O."""

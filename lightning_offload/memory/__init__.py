@@ -1,0 +1,1 @@
+"""The homes (host arena, disk files) and the movers between them."""
