@@ -1,0 +1,26 @@
+"""A simulated accelerator with two devices, "sim:0" and "sim:1", that runs CPU kernels under CUDA's rules.
+
+Each device has its own memory with a capacity, and mixing devices raises. A missing wait shows in one of two ways:
+
+- Two streams that touch the same bytes, with no wait between them, raise "Missing wait". So does a stream that uses
+  memory which another has just allocated, and a host that changes the source of a copy it has not waited for.
+- Fresh memory, memory freed too early and the host target of an unfinished copy hold NaN.
+
+Sparse tensors, ``torch.compile``, collectives and event timing are not simulated.
+"""
+
+from tests.sim.accelerator import SimAccelerator, mixed_precision, single_device, stock
+from tests.sim.control import TraceEvent, install, peak, reset, set_capacity, trace
+
+__all__ = [
+    "SimAccelerator",
+    "TraceEvent",
+    "install",
+    "mixed_precision",
+    "peak",
+    "reset",
+    "set_capacity",
+    "single_device",
+    "stock",
+    "trace",
+]

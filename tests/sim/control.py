@@ -1,0 +1,91 @@
+"""Installs the simulator, and lets tests set its limits and watch what it does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from tests.sim import device_module
+from tests.sim.build import native
+from tests.sim.recurrent import register_cells
+
+
+class TraceEvent(NamedTuple):
+    """One thing that the host issued.
+
+    ======== ================================== ==========================================
+    kind     name                               stream
+    ======== ================================== ==========================================
+    kernel   the operator, such as ``addmm``    runs it
+    copy     ``h2d``, ``d2h`` or ``d2d``        runs it
+    record   ``event``                          the event is recorded on
+    wait     ``event``                          waits
+    sync     ``event``, ``stream``, ``device``  the host waits for
+    ======== ================================== ==========================================
+
+    ``stream`` is a ``stream_id``, 0 for the default stream. ``blocking`` says that the host waited.
+    """
+
+    kind: str
+    name: str
+    device: int
+    stream: int
+    nbytes: int
+    blocking: bool
+
+
+@cache
+def _register() -> torch.library.Library:
+    library = native()
+    torch.utils.rename_privateuse1_backend("sim")
+    torch._register_device_module("sim", device_module)
+    library.sim_install()
+    return register_cells()
+
+
+def install() -> None:
+    """Make "sim" this process's accelerator, for good.
+
+    Call it before the first backward pass, when autograd counts the devices.
+    """
+    _register()
+
+
+def _checked(index: int) -> int:
+    if index not in range(device_module.device_count()):
+        raise ValueError(f"There is no device sim:{index}. Use 0 or 1.")
+    return index
+
+
+def set_capacity(index: int, nbytes: int) -> None:
+    """Limit a device's memory. Each allocation counts as a multiple of 512 bytes, as on CUDA."""
+    native().sim_set_capacity(_checked(index), nbytes)
+
+
+def peak(index: int) -> int:
+    """Return the most bytes that a device has held since ``reset()``, whatever was reset through torch."""
+    return native().sim_peak(_checked(index))
+
+
+def reset() -> None:
+    """Finish all copies, restart the peaks, restore the capacities (16 GiB) and select sim:0's default stream."""
+    install()
+    native().sim_reset()
+    device_type = torch.accelerator.current_stream().device_type
+    for index in reversed(range(device_module.device_count())):
+        torch.accelerator.set_stream(torch.Stream(stream_id=0, device_index=index, device_type=device_type))
+
+
+@contextmanager
+def trace() -> Iterator[list[TraceEvent]]:
+    """Yield a list that, once the block ends, holds what all threads issued during it, in order."""
+    events: list[TraceEvent] = []
+    start = native().sim_trace_begin()
+    try:
+        yield events
+    finally:
+        for line in native().sim_trace_end(start).decode().splitlines():
+            kind, name, device, stream, nbytes, blocking = line.split()
+            events.append(TraceEvent(kind, name, int(device), int(stream), int(nbytes), blocking == "1"))

@@ -1,0 +1,153 @@
+// Registers the backend with torch, and exports what the Python side calls through ctypes.
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
+#include <pthread.h>
+#include <torch/library.h>
+
+#include <set>
+
+#include "kernels.h"
+
+namespace at::autocast {
+// Declared here because ATen/autocast_mode.h includes every operator, which doubles the compile time.
+TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, c10::DeviceType device_type);
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+}  // namespace at::autocast
+
+namespace sim {
+namespace {
+
+using c10::DispatchKey;
+using Names = std::set<std::string>;
+using torch::CppFunction;
+
+const Names kMetadataOps = {"as_strided", "view",    "_reshape_alias", "unfold",         "view_as_real",
+                            "is_set_to",  "resize_", "set_",           "view_as_complex"};
+// These have a kernel for all backends, which takes another path than on the CPU.
+const Names kDeviceDependentOps = {"convolution", "_convolution", "convolution_backward"};
+// Every other operator that CPU autocast covers runs in float32.
+const Names kLowerPrecisionOps = {
+    "_addmm_activation", "_convolution", "_native_multi_head_attention", "addbmm", "addmm", "baddbmm", "bmm", "conv1d",
+    "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linalg_vecdot",
+    "linear", "matmul", "mkldnn_rnn_layer", "mm", "prelu", "scaled_dot_product_attention"};
+const Names kSelfPromotingOps = {"cat", "stack"};
+
+template <bool lower>
+void autocast(const c10::OperatorHandle& op, Stack* stack) {
+  c10::impl::ExcludeDispatchKeyGuard below(DispatchKey::AutocastPrivateUse1);
+  auto dtype = lower ? at::autocast::get_autocast_dtype(kType) : at::kFloat;
+  for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) {
+    *value = map_tensors(*value, [&](const Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kType); });
+  }
+  op.callBoxed(stack);
+}
+
+torch::Library& library(const char* space, DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+void register_operators() {
+  auto& kernels = library("aten", DispatchKey::PrivateUse1);
+  auto& casts = library("aten", DispatchKey::AutocastPrivateUse1);
+  kernels.impl("empty.memory_format", empty);
+  kernels.impl("empty_strided", empty_strided);
+  kernels.impl("_copy_from", copy_from);
+  kernels.impl("set_", set_empty);
+  kernels.impl("record_stream", record_stream);
+  kernels.impl("_has_compatible_shallow_copy_type", can_share_impl);
+  library("aten", DispatchKey::AutogradPrivateUse1).impl("_has_compatible_shallow_copy_type", can_share_impl);
+  library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<run_on_cpu>());
+  library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
+
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& id : dispatcher.getAllOpNames()) {
+    if (!id.name.starts_with("aten::")) continue;
+    auto op = *dispatcher.findOp(id);
+    std::string name = id.name.substr(6), full = c10::toString(id);
+    if (op.hasKernelForDispatchKey(DispatchKey::AutocastCPU) && !kSelfPromotingOps.contains(name)) {
+      casts.impl(full.c_str(), kLowerPrecisionOps.contains(name) ? CppFunction::makeFromBoxedFunction<autocast<true>>()
+                                                                 : CppFunction::makeFromBoxedFunction<autocast<false>>());
+    }
+    if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
+    // Named one by one because generic kernels, which round differently from the CPU's, outrank the fallback.
+    if (kMetadataOps.contains(name) && op.hasKernelForDispatchKey(DispatchKey::CPU)) {
+      kernels.impl(full.c_str(), CppFunction::makeFromBoxedFunction<run_on_metadata>());
+    } else if (op.hasKernelForDispatchKey(DispatchKey::CPU) || kDeviceDependentOps.contains(name)) {
+      kernels.impl(full.c_str(), CppFunction::makeFromBoxedFunction<run_on_cpu>());
+    }
+  }
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(at::native::_fused_sdp_choice_cpp);
+}
+
+}  // namespace
+
+extern "C" {
+
+void sim_install() {
+  c10::impl::registerDeviceGuard(kType, new Runtime);
+  c10::SetAllocator(kType, &device_memory);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  register_operators();
+  auto unlock = [] { timeline.mutex.unlock(); };
+  pthread_atfork([] { timeline.mutex.lock(); }, unlock, unlock);
+}
+
+void sim_set_capacity(int device, int64_t nbytes) {
+  Lock lock;
+  device_memory.usage[device].capacity = nbytes;
+}
+
+int64_t sim_peak(int device) {
+  Lock lock;
+  return device_memory.usage[device].true_peak;
+}
+
+void sim_reset() {
+  Lock lock;
+  for (size_t lane = 0; lane < timeline.host.size(); ++lane) timeline.host[lane] = timeline.clocks[lane][lane];
+  for (Copy& copy : timeline.copies) copy.watch_source = false;
+  timeline.host_waits(timeline.host);
+  device_memory.inherited.clear();
+  for (Usage& use : device_memory.usage) {
+    use = {.allocated = use.allocated, .peak = use.allocated, .true_peak = use.allocated};
+  }
+}
+
+// Both return CUDA's error codes.
+int sim_host_register(const char* data, size_t nbytes) {
+  Lock lock;
+  if (!data || !nbytes) return 1;
+  if (pinned_memory.overlaps(data, nbytes)) return 712;
+  pinned_memory.ranges[data] = nbytes;
+  return 0;
+}
+
+int sim_host_unregister(char* data) {
+  Lock lock;
+  auto range = pinned_memory.ranges.extract(data);
+  if (!range) return 713;
+  // The caller may unmap the range next, so nothing may touch it later.
+  Span span{data, data + range.mapped(), true};
+  for (Copy& copy : timeline.copies) copy.watch_source &= !copy.conflicts(span);
+  timeline.settle(span);
+  std::erase_if(timeline.pinned_history, [&](const Access& access) { return access.span.conflicts(span); });
+  timeline.retire([&](const Copy& copy) { return copy.conflicts(span); });
+  return 0;
+}
+
+size_t sim_trace_begin() {
+  Lock lock;
+  ++timeline.tracers;
+  return timeline.log.size();
+}
+
+const char* sim_trace_end(size_t start) {
+  static thread_local std::string lines;
+  Lock lock;
+  lines = timeline.log.substr(start);
+  if (--timeline.tracers == 0) timeline.log.clear();
+  return lines.c_str();
+}
+}
+
+}  // namespace sim
