@@ -1,0 +1,136 @@
+"""Count the bytes of each tensor's weight, gradient and optimizer state."""
+
+import inspect
+import math
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import LBFGS, Optimizer, SparseAdam
+
+from lightning_offload.planning.blocks import Layout
+
+_AUTOCAST_FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
+
+
+class Cost(NamedTuple):
+    """The bytes that one tensor needs. A frozen one has no gradient and no state."""
+
+    weight: int
+    grad: int
+    state: int
+    buffer: bool = False
+
+    @property
+    def total(self) -> int:
+        return self.weight + self.grad + self.state
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    """Return the bytes that hold `tensor`'s values. A wrapper, such as a quantized weight, counts what it wraps."""
+    if is_lazy(tensor):
+        return 0
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return sum(tensor_bytes(part) for part in inner if isinstance(part, Tensor))
+    if tensor.is_sparse:
+        return tensor_bytes(tensor._indices()) + tensor_bytes(tensor._values())
+    return tensor.numel() * tensor.element_size()
+
+
+def count_costs(
+    layout: Layout, optimizers: Sequence[Optimizer], *, training: bool, compact: Container[str] = ()
+) -> dict[str, Cost]:
+    """Return the cost of each tensor in `layout`. The keys in `compact` have 16-bit gradients."""
+    state = _state_bytes(optimizers) if training else Counter()
+    buffers = {m.key for block in layout.blocks for m in block.members if m.attr in m.module._buffers}
+    costs = {}
+    for key, tensor in layout.tensors.items():
+        if training and tensor.requires_grad and key not in buffers and not is_lazy(tensor):
+            grad = tensor.numel() * (2 if key in compact else tensor.element_size())
+            costs[key] = Cost(tensor_bytes(tensor), grad, state[id(tensor)])
+        else:
+            costs[key] = Cost(tensor_bytes(tensor), 0, 0, key in buffers)
+    return costs
+
+
+def autocast_weights(layout: Layout) -> set[str]:
+    """Return the float32 weights that autocast only ever uses in 16 bits, so that one gradient fits in 16 bits."""
+    cast, other = set(), set()
+    for block in layout.blocks:
+        for module, attr, key in block.members:
+            tensor = layout.tensors[key]
+            if (
+                attr == "weight"
+                and type(module).forward in _AUTOCAST_FORWARDS
+                and getattr(module, "padding_mode", "zeros") == "zeros"
+                and type(tensor) is nn.Parameter
+                and tensor.dtype == torch.float32
+            ):
+                cast.add(key)
+            else:
+                other.add(key)
+    return cast - other
+
+
+def _state_bytes(optimizers: Sequence[Optimizer]) -> Counter[int]:
+    """Return the state's bytes by the id of each trainable parameter. Step counters are left out."""
+    sizes: Counter[int] = Counter()
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            probes: dict[tuple[torch.dtype, int], list[Tensor]] = {}
+            for param in group["params"]:
+                if param.requires_grad and not is_lazy(param):
+                    sizes[id(param)] += _param_state_bytes(optimizer, group, param, probes)
+    return sizes
+
+
+def _param_state_bytes(
+    optimizer: Optimizer, group: dict[str, Any], param: Tensor, probes: dict[tuple[torch.dtype, int], list[Tensor]]
+) -> int:
+    if isinstance(optimizer, LBFGS):
+        # Its history grows for many steps, and is filed under the first parameter.
+        return (2 * group["history_size"] + 2) * tensor_bytes(param)
+    if state := optimizer.state.get(param):
+        return _nested_bytes(state)
+    if not inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim."):
+        return 2 * tensor_bytes(param)
+    kind = (param.dtype, param.ndim)
+    if kind not in probes:
+        probes[kind] = _probe(optimizer, group, *kind)
+    return sum(
+        part.element_size() * math.prod(param.shape[length - 2] for length in part.shape if length > 1)
+        for part in probes[kind]
+    )
+
+
+def _nested_bytes(value: object) -> int:
+    if isinstance(value, Tensor):
+        return tensor_bytes(value) if value.ndim else 0
+    if isinstance(value, dict):
+        value = list(value.values())
+    return sum(map(_nested_bytes, value)) if isinstance(value, list | tuple) else 0
+
+
+def _probe(optimizer: Optimizer, group: dict[str, Any], dtype: torch.dtype, ndim: int) -> list[Tensor]:
+    """Step a twin of `optimizer` over one tiny parameter, and return the state that it makes.
+
+    Dimension i has length i + 2, so the state's shapes tell which dimensions they follow, also when factored.
+    """
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        param = nn.Parameter(torch.ones(tuple(range(2, ndim + 2)), dtype=dtype))
+        grad = torch.ones_like(param)
+        param.grad = grad.to_sparse() if isinstance(optimizer, SparseAdam) else grad
+        plain = {"lr": 1e-3, "foreach": False, "fused": False, "capturable": False, "differentiable": False}
+        twin = object.__new__(type(optimizer))
+        vars(twin).update(
+            defaults=optimizer.defaults | plain,
+            state=defaultdict(dict),
+            param_groups=[group | plain | {"params": [param]}],
+        )
+        # The wrappers around step() are what runs the global hooks.
+        inspect.unwrap(type(optimizer).step)(twin)
+    return [part for part in twin.state[param].values() if isinstance(part, Tensor) and part.ndim]

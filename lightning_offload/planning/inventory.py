@@ -1,0 +1,82 @@
+"""What there is to place: the ties between blocks, and the fixed order in which tensors get room."""
+
+from collections.abc import Container, Iterable, Mapping
+from statistics import median
+from typing import Literal
+
+from lightning_offload.planning.blocks import Layout
+from lightning_offload.planning.costs import Cost
+from lightning_offload.planning.sizes import MIB
+
+SMALL = MIB
+
+Part = Literal["weight", "grad", "state"]
+PARTS: tuple[Part, ...] = ("weight", "grad", "state")
+# What gets room in one piece: some parts of one tensor.
+Item = tuple[str, tuple[Part, ...]]
+
+
+class Inventory:
+    """The facts about a model that no budget changes.
+
+    Every plan keeps a prefix of the same orders, so less room evicts a few tensors and moves no others.
+    """
+
+    def __init__(self, layout: Layout, costs: Mapping[str, Cost]) -> None:
+        self.costs = costs
+        self.blocks = {block.name: block.keys for block in layout.blocks}
+        self.groups = self._tie_blocks()
+        self.group_keys = [
+            list(dict.fromkeys(key for name in group for key in self.blocks[name])) for group in self.groups
+        ]
+
+        small = {key for key, cost in costs.items() if cost.buffer or cost.weight < SMALL}
+        first = sorted(self._spread(small), key=lambda key: costs[key].weight)
+        large = self._outsized_last(self._spread(costs.keys() - small))
+        trainable = [key for key in large if costs[key].grad]
+        frozen = [key for key in large if not costs[key].grad]
+        self.device_order = first + trainable + frozen
+        self.host_order: list[Item] = [
+            *((key, PARTS) for key in first),
+            *((key, ("weight",)) for key in trainable),
+            # Without state there is nothing to place later, and its home follows the gradient's.
+            *((key, ("grad",) if costs[key].state else ("grad", "state")) for key in trainable),
+            *((key, PARTS) for key in frozen),
+            *((key, ("state",)) for key in trainable if costs[key].state),
+        ]
+
+    def per_block(self, keys: Container[str], part: Part, blocks: Iterable[str] | None = None) -> list[int]:
+        """Return the bytes of that part of `keys` in each block."""
+        costs, index = self.costs, PARTS.index(part)
+        names = self.blocks if blocks is None else blocks
+        return [sum(costs[key][index] for key in self.blocks[name] if key in keys) for name in names]
+
+    def _tie_blocks(self) -> list[list[str]]:
+        """Group the blocks that share tensors, in the order of each group's first block."""
+        leaders = {name: name for name in self.blocks}
+
+        def leader(name: str) -> str:
+            while leaders[name] != name:
+                leaders[name] = leaders[leaders[name]]
+                name = leaders[name]
+            return name
+
+        first_user: dict[str, str] = {}
+        for name, keys in self.blocks.items():
+            for key in keys:
+                leaders[leader(name)] = leader(first_user.setdefault(key, name))
+        groups: dict[str, list[str]] = {}
+        for name in self.blocks:
+            groups.setdefault(leader(name), []).append(name)
+        return list(groups.values())
+
+    def _spread(self, keys: Container[str]) -> list[str]:
+        """Order `keys` by their blocks' bit-reversed positions: every prefix is spread evenly along the model."""
+        rows = [row for block in self.blocks.values() if (row := [key for key in block if key in keys])]
+        order = sorted(range(len(rows)), key=lambda position: f"{position:032b}"[::-1])
+        return list(dict.fromkeys(key for position in order for key in rows[position]))
+
+    def _outsized_last(self, keys: list[str]) -> list[str]:
+        """A huge embedding that doesn't fit must not keep the layers behind it out."""
+        typical = median([size for size in self.per_block(set(keys), "weight") if size] or [0])
+        return sorted(keys, key=lambda key: self.costs[key].weight > 1.5 * typical)

@@ -1,0 +1,43 @@
+"""Working memory: what the engine needs in each place to move the state that doesn't live there.
+
+Every list has one number of bytes for each block, in order, and zero for a block with nothing to move.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_offload.planning.sizes import MIB
+
+STEP_SLOTS = 4
+
+
+class Pace(NamedTuple):
+    """How many blocks are fetched ahead, and the bytes in each buffer of the optimizer step."""
+
+    lookahead: int
+    chunk: int
+
+
+# From the fastest to the leanest. A plan takes the first that its budgets allow.
+PACES = (Pace(2, 16 * MIB), Pace(2, 8 * MIB), Pace(1, 8 * MIB), Pace(1, 4 * MIB), Pace(1, 2 * MIB), Pace(0, 2 * MIB))
+
+
+def compute(weights: Sequence[int], grads: Sequence[int], pace: Pace) -> int:
+    """Where blocks run: the weights of the running block and of those fetched ahead, and one block's gradients."""
+    return _largest_run(weights, 1 + pace.lookahead) + _largest_run(grads, 1)
+
+
+def relay(streamed: Sequence[int], on_disk: Sequence[int], pace: Pace) -> int:
+    """On the host of an accelerator: pinned bounce buffers, and weights on their way from the disk."""
+    return _largest_run(streamed, 2) + _largest_run(on_disk, 2 + pace.lookahead)
+
+
+def step(state_ratio: float, pace: Pace) -> int:
+    """On the host, when trainable state is on disk: each slot holds a chunk of weights, with gradients and state."""
+    return int(STEP_SLOTS * pace.chunk * (2 + state_ratio))
+
+
+def _largest_run(sizes: Sequence[int], length: int) -> int:
+    """The largest sum over consecutive blocks, so that one huge block counts once."""
+    sizes = [size for size in sizes if size]
+    return max((sum(sizes[start : start + length]) for start in range(len(sizes))), default=0)
