@@ -58,7 +58,7 @@ def make_plan(
 
     draft = problem.solve(activations)
     if (place := draft.over(rooms)) is not None:
-        raise _too_small(place, budgets[place], draft.floors[place], overhead.get(place, 0), mapped is not None)
+        raise _too_small(place, budgets, draft.floors[place], overhead.get(place, 0), mapped is not None)
 
     homes = draft.homes(inventory)
     runs: dict[str, int | Literal["cpu"]] = {name: draft.runs_on.get(name, "cpu") for name in inventory.blocks}
@@ -78,7 +78,7 @@ def make_plan(
         },
         budgets={place: budgets[place] for place in places if place in budgets},
         smallest={place: floor + overhead.get(place, 0) for place, floor in problem.floors().items()},
-        offloads=any(size for place, size in resident.items() if place not in (devices or ["cpu"])),
+        offloads=any(size for place, size in resident.items() if place not in runs.values()),
         traffic=_traffic(inventory, homes, bool(devices)),
         lookahead=draft.pace.lookahead,
         chunk=draft.pace.chunk,
@@ -172,13 +172,15 @@ class _Problem:
         return runs_on, fits
 
 
-def _too_small(place: Place, budget: int, floor: int, overhead: int, mapped: bool) -> BudgetError:
+def _too_small(place: Place, budgets: Mapping[Place, int], floor: int, overhead: int, mapped: bool) -> BudgetError:
     smallest = floor + overhead
-    message = f"max_memory[{place!r}] is {format_size(budget)}, which is too small. "
+    message = f"max_memory[{place!r}] is {format_size(budgets[place])}, which is too small. "
     message += f"The smallest budget that works is {format_budget(smallest)}"
     message += f", of which the process holds {format_size(overhead)} apart from the model." if overhead else "."
     if place == "disk":
         message += " Raise it, or raise max_memory['cpu']."
+    elif place == "cpu" and budgets.get("disk") == 0:
+        message += " Raise it, or allow the disk: max_memory['disk'] is 0."
     elif mapped:
         message += " Raise it, or offload more in device_map."
     else:

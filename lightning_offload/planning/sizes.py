@@ -83,22 +83,22 @@ def parse_place(place: object) -> Place:
     raise ValueError(f"{place!r} is not a place. Use a device number such as 0, 'cpu' or 'disk'.")
 
 
-def parse_max_memory(max_memory: Mapping[Any, Any] | None) -> dict[Place, int]:
-    """Return the budgets in `max_memory`, in bytes."""
+def parse_max_memory(max_memory: Mapping[Any, Any] | None, name: str = "max_memory") -> dict[Place, int]:
+    """Return the sizes in `max_memory`, in bytes. Errors call the argument `name`."""
     if max_memory is None:
         return {}
     if not isinstance(max_memory, Mapping):
         raise ValueError(
-            f"max_memory={max_memory!r} names no place. Use a dict such as {{0: '10GiB', 'cpu': '32GiB'}}."
+            f"{name}={max_memory!r} names no place. Give each a size, as in {{0: '8GiB', 'cpu': '32GiB'}}."
         )
     budgets: dict[Place, int] = {}
     for key, size in max_memory.items():
         try:
             place, budget = parse_place(key), parse_size(size)
         except ValueError as error:
-            raise ValueError(f"max_memory[{key!r}]: {error}") from None
+            raise ValueError(f"{name}[{key!r}]: {error}") from None
         if place in budgets:
-            raise ValueError(f"max_memory gives {place!r} two budgets. Keep one.")
+            raise ValueError(f"{name} gives {place!r} two sizes. Keep one.")
         budgets[place] = budget
     return budgets
 

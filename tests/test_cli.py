@@ -1,0 +1,78 @@
+import json
+
+import pytest
+import transformers
+
+from lightning_offload.cli import main
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    config = transformers.LlamaConfig(num_hidden_layers=8, architectures=["LlamaForCausalLM"], dtype="bfloat16")
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+def run_json(capsys, *args):
+    status = main(["plan", *args, "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def test_table(folder, capsys):
+    assert main(["plan", folder, "--max-memory", "0=8GiB,cpu=8GiB"]) == 0
+    table = capsys.readouterr().out
+    assert all(text in table for text in ("model.layers.0-7", "lm_head", "smallest budget", "disk written"))
+
+
+@pytest.mark.parametrize(
+    "sizes", ["0=8GiB,cpu=9GB", "cuda:0 = 8 gib, CPU = 9 GB,", "0=8GiB cpu=9GB", '{"0": "8GiB", "cpu": 9e9}']
+)
+def test_budgets_as_people_type_them(folder, capsys, sizes):
+    assert run_json(capsys, folder, "--max-memory", sizes)[1]["budgets"] == {"0": 2**33, "cpu": 9 * 10**9}
+
+
+def test_precision_sets_the_dtype_whatever_the_config_says(folder, capsys):
+    args = folder, "--max-memory", "0=80GiB", "--optimizer", "None"
+    full, half = (run_json(capsys, *args, "--precision", name)[1]["resident"]["0"] for name in ("32", "bf16-true"))
+    assert full == 2 * half
+
+
+def test_maps_go_back_in(folder, capsys):
+    args = folder, "--max-memory", "0=8GiB,cpu=8GiB"
+    device_map = run_json(capsys, *args)[1]["device_map"]
+    assert run_json(capsys, *args, "--device-map", json.dumps(device_map))[1]["device_map"] == device_map
+    assert run_json(capsys, *args, "--device-map", "lm_head=0,=disk")[1]["device_map"] == {
+        "model": "disk",
+        "lm_head": 0,
+    }
+
+
+def test_a_small_budget_reports_one_that_works(folder, capsys):
+    status, error = run_json(capsys, folder, "--max-memory", "0=1MiB,cpu=64GiB")
+    assert (status, error["place"]) == (1, 0)
+    assert run_json(capsys, folder, "--max-memory", f"0={error['smallest']},cpu=64GiB")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["--max-memory", "cpu=1,5GB"], "comma"),
+        (["--max-memory", "0=1GB,0=2GB"], "twice"),
+        (["--max-memory", "24GiB"], "names no place"),
+        (["--max-memory", "{0: 1GB}"], "not JSON"),
+        (["--device-map", "lm_haed=0"], "Did you mean 'lm_head'"),
+        (["--no-split", "Nothing"], "no such module"),
+    ],
+)
+def test_bad_options(folder, capsys, args, cause):
+    assert main(["plan", folder, *args]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_bad_models(tmp_path, capsys):
+    assert main(["plan", str(tmp_path / "missing")]) == main(["plan", str(tmp_path)]) == 2
+    (tmp_path / "config.json").write_text("{")
+    assert main(["plan", str(tmp_path)]) == 2
+    errors = capsys.readouterr().err
+    assert all(cause in errors for cause in ("does not exist", "no config.json", "not a valid JSON"))
