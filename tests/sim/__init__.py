@@ -6,7 +6,7 @@ Each device has its own memory with a capacity, and mixing devices raises. A mis
   memory which another has just allocated, and a host that changes the source of a copy it has not waited for.
 - Fresh memory, memory freed too early and the host target of an unfinished copy hold NaN.
 
-Sparse tensors, ``torch.compile``, collectives and event timing are not simulated.
+Sparse tensors, collectives, event timing and fragmentation are not simulated.
 """
 
 from tests.sim.accelerator import SimAccelerator, mixed_precision, single_device, stock

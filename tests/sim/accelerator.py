@@ -1,6 +1,6 @@
 """Runs the stock Trainer on the simulated devices."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.accelerators import Accelerator
@@ -60,14 +60,14 @@ def single_device(index: int = 0) -> SingleDeviceStrategy:
     return SingleDeviceStrategy(torch.device("sim", index))
 
 
-def mixed_precision(precision: str, **scaler_options: Any) -> MixedPrecision:
-    """Return the stock plugin for "16-mixed" or "bf16-mixed". Left to choose, Lightning autocasts for CUDA."""
+def mixed_precision(precision: Literal["16-mixed", "bf16-mixed"], **scaler_options: Any) -> MixedPrecision:
+    """Return the stock plugin for the sim devices. Left to choose, Lightning autocasts for CUDA."""
     install()
     scaler = torch.amp.GradScaler("sim", **scaler_options) if precision == "16-mixed" else None
     return MixedPrecision(precision, "sim", scaler)
 
 
-def stock(precision: str = "32-true", index: int = 0) -> dict[str, Any]:
+def stock(precision: Any = "32-true", index: int = 0) -> dict[str, Any]:
     """Return the arguments for a reference run: ``Trainer(**stock("bf16-mixed"), max_steps=3)``."""
     arguments = {"accelerator": SimAccelerator(), "devices": [index], "strategy": single_device(index)}
     if precision.endswith("-mixed"):

@@ -23,7 +23,7 @@ def build() -> Path:
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
             partial = target.with_suffix(".partial")
-            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{TORCH / 'include'}", f"-L{TORCH / 'lib'}"]
+            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-isystem{TORCH / 'include'}", f"-L{TORCH / 'lib'}"]
             subprocess.run(["g++", *flags, SOURCES / "sim.cpp", "-o", partial, "-lc10", "-ltorch_cpu"], check=True)
             partial.rename(target)
     return target

@@ -44,6 +44,10 @@ def is_initialized() -> bool:
     return True
 
 
+def _lazy_init() -> None:
+    """Without this, torch 2.11 takes the devices for unused and skips ``torch.accelerator.synchronize()``."""
+
+
 def _is_in_bad_fork() -> bool:
     return False
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import transformers
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.testing import assert_close
@@ -74,17 +73,17 @@ def test_checkpointing_replays_dropout(reentrant):
     assert torch.equal(x.grad, y)
 
 
-def llama():
+def llama(transformers):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, num_hidden_layers=2, **sizes))
 
 
-def gpt2():
+def gpt2(transformers):
     config = transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     return transformers.GPT2LMHeadModel(config)
 
 
-def t5():
+def t5(transformers):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=32, decoder_start_token_id=0, **sizes)
     return transformers.T5ForConditionalGeneration(config)
@@ -97,7 +96,8 @@ def language_loss(model, device):
 
 @pytest.mark.parametrize("build", [llama, gpt2, t5])
 def test_language_models_train_and_generate(build):
-    models = assert_trains_as_on_cpu(build, language_loss, exact=build is llama)
+    transformers = pytest.importorskip("transformers")
+    models = assert_trains_as_on_cpu(lambda: build(transformers), language_loss, exact=build is llama)
     actual, expected = (m.eval().generate(torch.tensor([[3, 4]], device=m.device), max_new_tokens=4) for m in models)
     assert actual.tolist() == expected.tolist()
 

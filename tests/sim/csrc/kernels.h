@@ -28,7 +28,8 @@ inline Tensor cpu_view(const Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
   TORCH_CHECK(tensor.numel() == 0 || storage.data(), "Illegal memory access: the tensor's storage has been freed.");
   c10::DataPtr borrowed(const_cast<void*>(storage.data()), c10::Device(c10::kCPU));
-  return view_of({{}, storage.nbytes(), std::move(borrowed), c10::GetDefaultCPUAllocator(), true}, kCpuKeys, tensor);
+  c10::Storage alias({}, storage.sym_nbytes(), std::move(borrowed), c10::GetDefaultCPUAllocator(), true);
+  return view_of(std::move(alias), kCpuKeys, tensor);
 }
 
 // The caller holds the lock.
@@ -115,7 +116,7 @@ class Launch {
     }
     c10::DeviceGuard guard(*device);
     size_t nbytes = output.storage().nbytes();
-    Tensor tensor = view_of({{}, nbytes, &device_memory, true}, kSimKeys, output);
+    Tensor tensor = view_of({{}, int64_t(nbytes), &device_memory, true}, kSimKeys, output);
     if (nbytes) std::memcpy(tensor.storage().mutable_data(), output.storage().data(), nbytes);
     mark_written(tensor);
     return tensor;
@@ -213,7 +214,8 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
 }
 
 inline Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
-                    std::optional<c10::Device> device, std::optional<bool> pin, std::optional<c10::MemoryFormat> format) {
+                    std::optional<c10::Device> device, std::optional<bool> pin,
+                    std::optional<c10::MemoryFormat> format) {
   TORCH_CHECK(!pin.value_or(false), "Only dense CPU tensors can be pinned");
   c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_generic(size, &device_memory, kSimKeys, c10::dtype_or_default(dtype), format);

@@ -1,5 +1,6 @@
 // Device memory and pinned host memory.
 #pragma once
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <map>
@@ -123,7 +124,7 @@ inline void DeviceMemory::free_block(void* context) {
   device_memory.free(*block);
 }
 
-struct PinnedMemory final : c10::Allocator {
+struct PinnedMemory final : at::HostAllocator {
   std::map<const char*, size_t> ranges;
 
   bool overlaps(const void* data, size_t nbytes) const {
@@ -140,6 +141,12 @@ struct PinnedMemory final : c10::Allocator {
     ranges[data] = nbytes;
     return {data, data, &free_range, c10::Device(c10::kCPU)};
   }
+  // Nothing is cached, and an unfinished copy holds on to its host tensor.
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
   void copy_data(void* to, const void* from, size_t nbytes) const override { default_copy_data(to, from, nbytes); }
 };
 

@@ -9,7 +9,7 @@
 #include "kernels.h"
 
 namespace at::autocast {
-// Declared here because ATen/autocast_mode.h includes every operator, which doubles the compile time.
+// Declared here because ATen/autocast_mode.h includes every operator, which is slow to compile.
 TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, c10::DeviceType device_type);
 TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
 }  // namespace at::autocast
@@ -65,8 +65,9 @@ void register_operators() {
     auto op = *dispatcher.findOp(id);
     std::string name = id.name.substr(6), full = c10::toString(id);
     if (op.hasKernelForDispatchKey(DispatchKey::AutocastCPU) && !kSelfPromotingOps.contains(name)) {
-      casts.impl(full.c_str(), kLowerPrecisionOps.contains(name) ? CppFunction::makeFromBoxedFunction<autocast<true>>()
-                                                                 : CppFunction::makeFromBoxedFunction<autocast<false>>());
+      bool lower = kLowerPrecisionOps.contains(name);
+      casts.impl(full.c_str(), lower ? CppFunction::makeFromBoxedFunction<autocast<true>>()
+                                     : CppFunction::makeFromBoxedFunction<autocast<false>>());
     }
     if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
     // Named one by one because generic kernels, which round differently from the CPU's, outrank the fallback.
@@ -86,6 +87,7 @@ extern "C" {
 void sim_install() {
   c10::impl::registerDeviceGuard(kType, new Runtime);
   c10::SetAllocator(kType, &device_memory);
+  at::setHostAllocator(kType, &pinned_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   register_operators();
   auto unlock = [] { timeline.mutex.unlock(); };
