@@ -102,8 +102,8 @@ class AsyncGradientBucket:
             pending = list(self._pending)
         if not pending:
             return
-        names = {} if model is None else {param: name for name, param in model.named_parameters()}
-        listed = ", ".join(names.get(param) or _describe(param) for param in pending)
+        names = {} if model is None else {id(param): name for name, param in model.named_parameters()}
+        listed = ", ".join(names.get(id(param)) or _describe(param) for param in pending)
         raise RuntimeError(f"Gradients remain uncollected in the bucket: {listed}. {remedy}")
 
     def register_hook(self, param: Tensor) -> RemovableHandle:

@@ -18,7 +18,7 @@ class GradientMath:
     def norms(self, params: Sequence[Tensor]) -> list[Tensor]:
         """Return the 2-norm of each gradient, on its own device, in the order of `params`."""
         grads = _dense_values(params)
-        norms = {}
+        norms: dict[int, Tensor] = {}
         for group in _groups(grads):
             norms.update(zip(map(id, group), torch._foreach_norm(group, 2.0), strict=True))
         return [norms[id(grad)] for grad in grads]
