@@ -49,11 +49,11 @@ def make_plan(
     if isinstance(parsed, dict):
         mapped = assignment.mapped_places(layout, inventory, parsed, devices)
         chosen = assignment.mapped_devices(inventory, mapped)
-    usable = [device for device in devices if budgets.get(device) != 0] or list(devices[:1])
+    named = set((chosen or {}).values())
+    usable = [device for device in devices if budgets.get(device) != 0 or device in named] or list(devices[:1])
     fixed = None
     if devices and (chosen is not None or len(usable) == 1):
         fixed = assignment.following(inventory, chosen or {}, usable[0])
-        usable = [device for device in devices if device in usable or device in fixed.values()]
     problem = _Problem(inventory, usable, parsed if isinstance(parsed, str) else "auto", mapped, fixed, rooms)
 
     draft = problem.solve(activations)

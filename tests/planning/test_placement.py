@@ -199,6 +199,13 @@ def test_offloaded_blocks_of_a_map_follow_the_last_resident_one():
     assert plan.traffic == (6 * layer, 3 * layer, (4 + 8) * layer, 8 * layer)
 
 
+def test_a_zero_budget_excludes_a_device_unless_the_map_names_it():
+    model = linears(4, 4)
+    assert set(planned(model, [0, 1], {0: 0}).runs_on.values()) == {1}
+    problem = {"model": model, "devices": [0, 1], "budgets": {0: 0}, "device_map": {"0": "cpu", "1": 0}}
+    assert set(repaired(problem).runs_on.values()) == {0}
+
+
 def test_a_number_means_ram_when_the_cpu_computes():
     plan = planned(linears(4), budgets={0: 2000}, device_map={"": 0})
     assert plan.homes["0.weight"] == Homes("cpu", "cpu", "cpu") and not plan.offloads
