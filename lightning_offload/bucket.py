@@ -62,6 +62,8 @@ class AsyncGradientBucket:
                 f"`grad` and `param` must be tensors, but they are {type(grad).__name__} and {type(param).__name__}."
                 " Skip the push when there is no gradient."
             )
+        # An offloaded layer computes with a copy of its weight, which knows the real parameter.
+        param = getattr(param.grad_fn, "stands_for", param)
         with self._lock:
             self._pending.setdefault(param, []).append(_InFlight(work, grad))
 

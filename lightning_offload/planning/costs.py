@@ -67,7 +67,8 @@ def autocast_weights(layout: Layout) -> set[str]:
                 attr == "weight"
                 and type(module).forward in _AUTOCAST_FORWARDS
                 and getattr(module, "padding_mode", "zeros") == "zeros"
-                and type(tensor) is nn.Parameter
+                and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+                and not is_lazy(tensor)
                 and tensor.dtype == torch.float32
             ):
                 cast.add(key)

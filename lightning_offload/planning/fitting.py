@@ -52,6 +52,7 @@ def fit_host(
     *,
     computes: bool,
     may_spill: bool,
+    state_on_disk: bool,
 ) -> Fit:
     """Fill RAM from `keys`, the tensors that no device keeps. What it leaves goes to disk."""
     costs = inventory.costs
@@ -67,6 +68,8 @@ def fit_host(
             optional.append((key, ("grad", "state")))
         else:
             required.append((key, parts))
+    if state_on_disk:
+        optional = [item for item in optional if "weight" in item[1]]
     if not may_spill:
         required, optional = required + optional, []
     streamed = [] if computes else inventory.per_block(keys, "weight")

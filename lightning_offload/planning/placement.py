@@ -29,6 +29,7 @@ def make_plan(
     activations: Mapping[Place, int],
     device_map: object = "auto",
     runs_on: Mapping[str, int | Literal["cpu"]] | None = None,
+    state_on_disk: bool = False,
 ) -> Plan:
     """Return the plan that keeps the most resident, or raise `BudgetError`.
 
@@ -39,6 +40,7 @@ def make_plan(
         activations: What to set aside in each place. It comes before resident state and before prefetching, and
             shrinks where nothing else is left to give way.
         runs_on: The devices of an earlier plan, to keep.
+        state_on_disk: Send the gradients and optimizer state of weights in RAM to disk, even if they fit.
     """
     inventory = Inventory(layout, costs)
     places: list[Place] = [*devices, "cpu", "disk"]
@@ -54,7 +56,8 @@ def make_plan(
     fixed = None
     if devices and (chosen is not None or len(usable) == 1):
         fixed = assignment.following(inventory, chosen or {}, usable[0])
-    problem = _Problem(inventory, usable, parsed if isinstance(parsed, str) else "auto", mapped, fixed, rooms)
+    mode = parsed if isinstance(parsed, str) else "auto"
+    problem = _Problem(inventory, usable, mode, mapped, fixed, rooms, state_on_disk)
 
     draft = problem.solve(activations)
     if (place := draft.over(rooms)) is not None:
@@ -116,6 +119,7 @@ class _Problem:
     mapped: Mapping[str, Place] | None
     fixed: Mapping[str, int] | None
     rooms: Mapping[Place, int]
+    state_on_disk: bool
 
     def solve(self, activations: Mapping[Place, int]) -> _Draft:
         """Return the fastest draft that fits, else the leanest."""
@@ -149,6 +153,7 @@ class _Problem:
             pace,
             computes=not self.devices,
             may_spill=self.rooms["disk"] > 0,
+            state_on_disk=self.state_on_disk,
         )
         spilled = sum(inventory.costs[key].total for key in rest) - fits["cpu"].resident
         fits["disk"] = Fit([], spilled, 0, spilled)

@@ -1,0 +1,133 @@
+"""Learn from the running model how much memory it takes beside its state, so that plans can use the rest."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from lightning_offload.engine.activations import Activations
+from lightning_offload.engine.settings import Settings
+from lightning_offload.engine.window import Window
+from lightning_offload.memory import system
+from lightning_offload.memory.budgets import default_budgets
+from lightning_offload.memory.gauge import DeviceGauge, HostGauge
+from lightning_offload.planning.placement import Plan
+from lightning_offload.planning.sizes import MIB, BudgetError, Place
+
+Sizes = dict[Place, int]
+
+# Left unplanned for what varies from step to step: a share of each budget, and on the host at least some bytes.
+_MARGIN, _HOST_MARGIN = 0.04, 72 * MIB
+# The first step touches library code and grows the heap, whatever the model.
+_WARM_UP = 96 * MIB
+# Before anything is measured, the state may take this share of the free room if it all fits in that, else the second.
+_IF_ALL_FITS, _OTHERWISE = 0.7, 0.4
+
+
+class Governor:
+    """For each place: budget = `overhead` + resident state + working memory + the allowance for saved activations."""
+
+    def __init__(self, settings: Settings, devices: Sequence[int], local_ranks: int) -> None:
+        self.budgets = default_budgets(devices, local_ranks) | settings.max_memory
+        self._given = set(settings.max_memory)
+        self._policy = settings.activations
+        self.computes: list[Place] = [*devices] or ["cpu"]
+        self._margins = {place: int(_MARGIN * self.budgets[place]) for place in (*devices, "cpu")}
+        self._margins["cpu"] = max(self._margins["cpu"], _HOST_MARGIN)
+        self.host = HostGauge(self.ceiling("cpu"))
+        self.gauges: dict[Place, HostGauge | DeviceGauge] = {"cpu": self.host}
+        self.gauges |= {device: DeviceGauge(device) for device in devices}
+        self.peaks: Counter[Place] = Counter()
+        self.learned = False
+        self._base: Sizes = {}  # What the process holds between steps.
+        self._overhead: Sizes = {}
+        self._running: Sizes = {}  # The saved activations of the one block that runs, which no policy can avoid.
+        self._wish: Sizes = {}
+
+    def ceiling(self, place: Place) -> int:
+        """Return the level at which we act, a little under the budget."""
+        return self.budgets[place] - 2 * self._margins[place] // 3
+
+    def measure_base(self, resident: Mapping[Place, int]) -> None:
+        system.trim_heap()
+        self.host.calibrate()
+        for place, gauge in self.gauges.items():
+            self._base[place] = max(0, gauge.held() - resident[place])
+        self._overhead = {place: base + self._margins[place] for place, base in self._base.items()}
+        self._overhead["cpu"] += _WARM_UP
+        self._running, self._wish, self.learned = {}, {}, False
+
+    def plan(self, make: Callable[[Sizes, Sizes], Plan]) -> Plan:
+        """Return the plan that `make(overhead, activations)` gives for what is known so far."""
+        if self.learned:
+            return self._insist(make)
+        room = {place: max(0, self.budgets[place] - self._overhead[place]) for place in self.computes}
+        for share in (_IF_ALL_FITS, _OTHERWISE):
+            self._wish = {place: int((1 - share) * room[place]) for place in room}
+            plan = make(self._overhead, self._wish)
+            if not any(isinstance(place, int) or plan.resident.get("disk") for place in room) or not plan.offloads:
+                break
+        return plan
+
+    def _insist(self, make: Callable[[Sizes, Sizes], Plan]) -> Plan:
+        """In mid-run, give up the margin before giving up. A budget that is only our own estimate never ends a run."""
+        hard = {place: size + self._running.get(place, 0) for place, size in self._overhead.items()}
+        while True:
+            try:
+                return make(hard, self._wish)
+            except BudgetError as error:
+                if error.place == "disk":
+                    raise
+                short = max(error.smallest - self.budgets[error.place], 1)
+                if error.place in self._given and short > self._margins[error.place]:
+                    raise
+                hard[error.place] -= short
+
+    def allowance(self, plan: Plan) -> Sizes:
+        """Return the bytes that saved activations may take in each place."""
+        left = {
+            place: max(0, self.budgets[place] - overhead - plan.resident[place] - plan.working[place])
+            for place, overhead in self._overhead.items()
+        }
+        # Until it is measured, half of the room is for what the model holds without saving it, such as its logits.
+        return left if self.learned else {place: size // 2 for place, size in left.items()}
+
+    def peak(self, place: Place, window: Window) -> int:
+        peak = self.gauges[place].peak_held() + (window.peak_mapped_bytes if place == "cpu" else 0)
+        self.peaks[place] = max(self.peaks[place], self.host.peak_total if place == "cpu" else peak)
+        return peak
+
+    def pressed(self, window: Window) -> bool:
+        return any(self.peak(place, window) > self.ceiling(place) for place in self.gauges)
+
+    def learn(
+        self, plan: Plan, resident: Mapping[Place, int], activations: Activations, window: Window, grow_only: bool
+    ) -> None:
+        """Take the peaks since the last plan."""
+        self.host.calibrate()
+        for place in self.gauges:
+            explained = resident[place] + plan.working[place] + activations.kept.peak[place]
+            overhead = max(self.peak(place, window) - explained, self._base[place]) + self._margins[place]
+            self._overhead[place] = max(overhead, self._overhead[place]) if grow_only and self.learned else overhead
+            needed = activations.needed.peak[place]
+            self._running[place] = needed if self._policy == "keep" else min(needed, activations.largest[place])
+            self._wish[place] = needed - self._running[place] if self._policy == "auto" else 0
+        self.learned = True
+
+    def expect(self, growth: float) -> None:
+        """Prepare for a batch that is `growth` times the largest so far."""
+        for place in self.computes if self.learned else ():
+            steady = self._base[place] + self._margins[place]
+            grown = int((self._overhead[place] - steady + self._running[place]) * (growth - 1))
+            # A guess is no reason to end a run, so it only displaces state.
+            self._wish[place] = int(self._wish[place] * growth) + grown
+
+    def squeeze(self, excess: int) -> None:
+        """Make the next plan leave `excess` more bytes of RAM alone."""
+        self._overhead["cpu"] += excess
+        self.learned = True
+
+    def restart(self, activations: Activations, window: Window) -> None:
+        for place, gauge in self.gauges.items():
+            self.peak(place, window)
+            gauge.reset()
+        activations.forget_peaks()
+        window.peak_mapped_bytes = window.mapped_bytes

@@ -1,0 +1,150 @@
+"""The offload folder: space in it, and reads and writes on background threads."""
+
+import errno
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from lightning_offload.memory import system
+from lightning_offload.memory.mapped import OffloadFile, Span, locate
+from lightning_offload.memory.meter import Meter, labelled
+from lightning_offload.memory.tensors import view_of
+from lightning_offload.planning.sizes import format_size
+
+Job = Future[None]
+
+# Files are sparse on Linux, so their size only bounds how many there are.
+_FILE_SIZE = 1 << 36 if system.LINUX else 1 << 28
+_THREADS = 8
+_REMEDY = "Pass offload_folder= a writable folder on a local disk with enough room, or raise max_memory."
+
+
+class OffloadFolderError(OSError):
+    """The offload folder can't be used, or a read or write in it failed."""
+
+
+class Disk:
+    """Owns the I/O threads of a run. The folder is made when the first tensor needs it."""
+
+    def __init__(self, folder: Path, meter: Meter) -> None:
+        self.folder = folder
+        self._meter = meter
+        self._checked = False
+        self._files: weakref.WeakValueDictionary[int, OffloadFile] = weakref.WeakValueDictionary()
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="offload-disk")
+        self.failure: OffloadFolderError | None = None
+
+    def require(self, nbytes: int) -> None:
+        """Raise unless the folder is fit to take `nbytes` more."""
+        try:
+            if not self._checked:
+                if kind := system.ram_filesystem(self.folder):
+                    raise OSError(f"it is on {kind}, which keeps files in RAM, so offloading there saves no memory")
+                self.folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.folder).close()
+                self._checked = True
+            if nbytes > (free := shutil.disk_usage(self.folder).free):
+                raise OSError(f"it has {format_size(free)} free, and the run needs {format_size(nbytes)} more")
+        except OSError as error:
+            raise self._explain(error) from error
+
+    def allocate(self, nbytes: int) -> UntypedStorage:
+        self.require(nbytes)
+        alignment = system.HUGE_PAGE if nbytes >= system.HUGE_PAGE // 2 else system.PAGE
+        try:
+            file = self._files.get(alignment)
+            if file is None or not file.has_room(nbytes):
+                size = max(_FILE_SIZE, system.round_up(nbytes, alignment))
+                file = self._files[alignment] = OffloadFile(self.folder, size, alignment)
+            return file.allocate(nbytes)
+        except OSError as error:
+            raise self._explain(error) from error
+
+    def fetch(self, span: Span, after: Iterable[Job] = ()) -> Job:
+        """Bring the pages of a mapped tensor in, once the writes in `after` are done."""
+        self._meter.disk_read += span.nbytes
+        return self._submit("fetch", lambda: system.populate(span.address, span.nbytes), after)
+
+    def evict(self, span: Span) -> Job:
+        span.unmap()
+        return self._submit("evict", span.drop_cache)
+
+    def read(self, home: Tensor, buffer: Tensor, after: Iterable[Job] = ()) -> Job:
+        """Fill `buffer` from `home`. Both are flat; `home` is in an offload file and `buffer` is from a `Pool`."""
+        self._meter.disk_read += home.nbytes
+        return self._submit("read", _transfer(home, buffer, write=False), after)
+
+    def write(self, home: Tensor, buffer: Tensor, after: Iterable[Job] = ()) -> Job:
+        """Write `buffer` to `home`, which nobody may touch until the job is done."""
+        self._meter.disk_written += home.nbytes
+        return self._submit("write", _transfer(home, buffer, write=True), after)
+
+    def wait(self, jobs: Iterable[Job]) -> None:
+        """Wait for jobs. After any job has failed, the files hold bad bytes, so every wait raises."""
+        if running := [job for job in jobs if not job.done()]:
+            with self._meter.timing("disk_stall"):
+                wait(running)
+        if self.failure is not None:
+            raise self.failure
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+    def _submit(self, name: str, action: Callable[[], None], after: Iterable[Job] = ()) -> Job:
+        actions, earlier = [action], list(after)
+
+        def run() -> None:
+            # Jobs start in order, so these are already running and the wait can't deadlock.
+            wait(earlier)
+            try:
+                with labelled(f"disk_{name}"):
+                    actions.pop()()  # Popped, so that the action's tensors are let go before the job counts as done.
+            except Exception as error:
+                self.failure = self.failure or self._explain(error, f"a {name} failed: ")
+
+        return self._threads.submit(run)
+
+    def _explain(self, error: Exception, context: str = "") -> OffloadFolderError:
+        cause = getattr(error, "strerror", None) or error
+        explained = OffloadFolderError(f"Can't offload to {str(self.folder)!r}: {context}{cause}. {_REMEDY}")
+        explained.__cause__ = error
+        return explained
+
+
+def _transfer(home: Tensor, buffer: Tensor, write: bool) -> Callable[[], None]:
+    span = locate(home)
+    assert span is not None and isinstance(span.file, OffloadFile)
+    fd = span.file.direct_fd
+    # Direct I/O moves whole pages. The padding of the last one belongs to nobody, on either side.
+    nbytes = span.nbytes if fd is None else system.round_up(span.nbytes, system.PAGE)
+    memory, mapped = _bytes(buffer, nbytes), _bytes(home, span.nbytes)
+
+    def through_mapping() -> None:
+        system.populate(span.address, span.nbytes)
+        np.copyto(*((mapped, memory) if write else (memory, mapped)))
+        span.unmap()
+        span.drop_cache()
+
+    def direct() -> None:
+        assert fd is not None
+        done = 0
+        while done < nbytes:
+            moved = (os.pwritev if write else os.preadv)(fd, [memory[done:].data], span.offset + done)
+            if not moved or moved % system.PAGE:
+                raise OSError(errno.EIO, f"only {done + moved} of {nbytes} bytes were transferred")
+            done += moved
+
+    return through_mapping if fd is None else direct
+
+
+def _bytes(tensor: Tensor, nbytes: int) -> np.ndarray:
+    offset = tensor.storage_offset() * tensor.element_size()
+    return view_of(tensor.untyped_storage(), torch.uint8, (nbytes,), (1,), offset).numpy()

@@ -1,0 +1,37 @@
+"""Running totals of what offloading moves and costs."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Meter:
+    """Bytes on each link, and seconds that the training thread spent on offloading, since the run began."""
+
+    disk_read: int = 0
+    disk_written: int = 0
+    to_device: int = 0
+    to_host: int = 0
+    disk_stall: float = 0.0
+    link_stall: float = 0.0
+    optimizer: float = 0.0
+    recompute: float = 0.0
+
+    @contextmanager
+    def timing(self, total: str) -> Iterator[None]:
+        """Add the time inside to the named total, and show it in profiler traces."""
+        start = time.perf_counter()
+        try:
+            with labelled(total):
+                yield
+        finally:
+            setattr(self, total, getattr(self, total) + time.perf_counter() - start)
+
+
+def labelled(name: str) -> torch._C._profiler._RecordFunctionFast:
+    # Unlike record_function this runs no operator, so it costs nothing outside a profile and no mode sees it.
+    return torch._C._profiler._RecordFunctionFast(f"offload::{name}")

@@ -1,0 +1,70 @@
+"""Keep code that we don't control under a ceiling, by putting the tensors that it makes on disk."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_offload.memory import mapped, system
+from lightning_offload.memory.gauge import HostGauge
+from lightning_offload.memory.host import Host
+from lightning_offload.memory.tensors import has_storage, is_aliased, is_dense, plain_torch, storage_id
+
+aten = torch.ops.aten
+UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_SMALLEST = 64 << 10
+
+
+class Spill(TorchDispatchMode):
+    """Once the process holds `threshold` bytes, new CPU tensors are moved to disk before anybody else sees them."""
+
+    def __init__(self, host: Host, gauge: HostGauge, threshold: int) -> None:
+        super().__init__()
+        self._host, self._gauge, self._threshold = host, gauge, threshold
+        self._untouched = self._freed = 0
+        self._start = gauge.held()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Saves importing the compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.is_view:
+            return result
+        with plain_torch():
+            inputs = [each for each in tree_leaves((args, kwargs)) if _is_large(each)]
+            if not inputs and not any(map(_is_large, tree_leaves(result))):
+                return result
+            mapped.borrow(each.untyped_storage() for each in inputs if mapped.locate(each) is None)
+            known = set(map(storage_id, inputs))
+
+            def place(output: Tensor) -> Tensor:
+                if not _is_large(output) or storage_id(output) in known or not is_dense(output) or is_aliased(output):
+                    return output
+                return self._place(output, func.overloadpacket in UNINITIALISED)
+
+            result = tree_map_only(Tensor, place, result)
+            self._gauge.relieve()
+        return result
+
+    def _place(self, output: Tensor, uninitialised: bool) -> Tensor:
+        # Memory that is not written yet doesn't show in the resident set, and may all be written later.
+        held = max(self._gauge.held(), self._start + self._untouched)
+        if held + output.nbytes <= self._threshold or output.is_pinned():
+            self._untouched += output.nbytes if uninitialised else 0
+            return output
+        home = self._host.empty_like(output, "disk")
+        if not uninitialised:
+            self._host.copy(home, output)
+            self._freed += output.nbytes
+        if self._freed > 32 * system.HUGE_PAGE:
+            self._freed = 0
+            system.trim_heap()
+        return home
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and has_storage(value) and value.nbytes >= _SMALLEST

@@ -1,0 +1,134 @@
+"""Run one LightningModule under the stock Trainer and under offloading, and compare all that comes out."""
+
+import copy
+from dataclasses import dataclass, field
+
+import lightning as L
+import torch
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import SingleDeviceStrategy
+
+from lightning_offload import OffloadCallback, OffloadStrategy
+from tests import sim
+
+# The accelerator is the real one where there is one.
+ON_CUDA = torch.cuda.is_available()
+DEVICE = "cuda" if ON_CUDA else "sim"
+DEVICE_COUNT = torch.cuda.device_count() if ON_CUDA else 2
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False, "logger": False}
+
+
+def reset_devices():
+    if not ON_CUDA:
+        return sim.reset()
+    torch.cuda.empty_cache()
+    for index in range(DEVICE_COUNT):
+        torch.cuda.reset_peak_memory_stats(index)
+    return None
+
+
+def device_peak(index):
+    return torch.cuda.max_memory_allocated(index) if ON_CUDA else sim.peak(index)
+
+
+class Log(Logger):
+    name = "log"
+    version = 0
+
+    def __init__(self):
+        self.rows = []
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append({"step": step, **metrics})
+
+
+@dataclass
+class Placement:
+    accelerated: bool
+    options: dict = field(default_factory=dict)
+    callback: bool = False
+    devices: int = 1
+
+    @classmethod
+    def named(cls, name, **options):
+        where, _, through = name.partition("-")
+        home = {"disk": "disk", "device": "cpu", "device_disk": "disk"}[where]
+        return cls(where != "disk", {"device_map": {"": home}, **options}, through == "callback")
+
+    def stock(self, precision="32-true", callbacks=(), **flags):
+        device = torch.device(DEVICE, 0) if self.accelerated else "cpu"
+        return self._trainer(SingleDeviceStrategy(device), 1, precision, callbacks, flags)
+
+    def offloaded(self, precision="32-true", callbacks=(), **flags):
+        if self.callback:
+            return self.stock(precision, [OffloadCallback(**self.options), *callbacks], **flags)
+        return self._trainer(OffloadStrategy(**self.options), self.devices, precision, callbacks, flags)
+
+    def _trainer(self, strategy, devices, precision, callbacks, flags):
+        kind = DEVICE if self.accelerated else "cpu"
+        flags = {**QUIET, "logger": Log(), "log_every_n_steps": 1, "num_sanity_val_steps": 0, **flags}
+        if "max_steps" not in flags:
+            flags.setdefault("max_epochs", 1)
+        if precision.endswith("-mixed"):
+            scaler = torch.amp.GradScaler(kind) if precision == "16-mixed" else None
+            flags["plugins"] = [MixedPrecision(precision, kind, scaler), *flags.get("plugins", ())]
+        else:
+            flags["precision"] = precision
+        accelerator = sim.SimAccelerator() if kind == "sim" else kind
+        return L.Trainer(
+            accelerator=accelerator, devices=devices, strategy=strategy, callbacks=list(callbacks), **flags
+        )
+
+
+def engine_of(trainer):
+    owners = [trainer.strategy, *trainer.callbacks]
+    return next(owner.engine for owner in owners if isinstance(owner, OffloadStrategy | OffloadCallback))
+
+
+def outcome(trainer, module):
+    return {
+        "weights": module.state_dict(),
+        "optimizers": [optimizer.state_dict()["state"] for optimizer in trainer.optimizers],
+        "rates": [float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups],
+        "logged": trainer.logger.rows,
+        "seen": getattr(module, "seen", None),
+    }
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(
+        actual, expected, rtol=10 * tolerance, atol=tolerance, check_device=False, equal_nan=True
+    )
+
+
+def assert_offloaded(trainer, placement):
+    meter = engine_of(trainer).host.meter
+    assert (meter.to_device if placement.accelerated else meter.disk_read) > 0
+
+
+def check(make, placement, *, run=None, callbacks=list, tolerance=1e-5, offloads=True, **flags):
+    """Train `make()` both ways and require the same outcome. Return the offloaded trainer and module."""
+    outcomes = []
+    for build in (placement.stock, placement.offloaded):
+        torch.manual_seed(0)
+        module = make()
+        before = copy.deepcopy(module.state_dict())
+        trainer = build(callbacks=callbacks(), **flags)
+        (run or L.Trainer.fit)(trainer, module)
+        outcomes.append(outcome(trainer, module))
+    after = module.state_dict()
+    assert before.keys() != after.keys() or any(_differs(before[name], after[name]) for name in after), (
+        "nothing trained"
+    )
+    assert_close(outcomes[1], outcomes[0], tolerance)
+    if offloads:
+        assert_offloaded(trainer, placement)
+    return trainer, module
+
+
+def _differs(old, new):
+    return torch.nn.parameter.is_lazy(old) or not torch.equal(old.to(new.dtype), new.cpu())
