@@ -96,7 +96,7 @@ class ConfigBridge:
                 f"A DeepSpeed config describes one optimizer, but configure_optimizers returned {len(optimizers)}. "
                 "Remove 'optimizer' and 'scheduler' from the config."
             )
-        optimizer = self._choose_optimizer(trainer, optimizers[0])
+        optimizer = self.choose_optimizer(trainer, optimizers[0])
         if not self._scheduler:
             for config in scheduler_configs:
                 move_scheduler(config.scheduler, optimizer)
@@ -112,7 +112,8 @@ class ConfigBridge:
         scheduler = self._scheduler.build(optimizer, partial(_run_length, trainer), skipped)
         return [optimizer], [LRSchedulerConfig(scheduler, interval="step")]
 
-    def _choose_optimizer(self, trainer: Trainer, own: Optimizer) -> Optimizer:
+    def choose_optimizer(self, trainer: Trainer, own: Optimizer) -> Optimizer:
+        """Return the config's optimizer over the parameter groups of the module's `own`, or else `own`."""
         if not isinstance(own, _MockOptimizer):
             return self._optimizer.build(own.param_groups) if self._optimizer else own
         if not self._optimizer or self._optimizer.needs_module_lr:

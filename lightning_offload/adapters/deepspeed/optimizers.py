@@ -24,7 +24,7 @@ class OptimizerRecipe:
     """A checked `optimizer` section, with DeepSpeed's meanings."""
 
     def __init__(self, section: Component) -> None:
-        self._class = look_up("optimizer", section.type, subclasses_in(torch.optim, Optimizer))
+        self._class: Any = look_up("optimizer", section.type, subclasses_in(torch.optim, Optimizer))
         is_adam = self._class in (Adam, AdamW)
         known = [*arguments_of(self._class), *(_ADAM_SWITCHES if is_adam else ())]
         check_params("optimizer", section.type, section.params, known)
