@@ -96,6 +96,20 @@ def from_budget(folder, devices):
     raise AssertionError("1 MiB was accepted")
 
 
+def tied_and_frozen():
+    module = Net(lambda m: torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9), width=8)
+    module.layers[1][0].weight = module.layers[0][0].weight
+    module.layers[2][0].weight.requires_grad_(False)
+    return module
+
+
+def built_early(folder, devices):
+    strategy = DeepSpeedOffloadStrategy({"gradient_clipping": "auto", "zero_optimization": ZERO["stage3"]})
+    module = fit(folder, strategy, tied_and_frozen(), devices=devices)
+    strategy.export_checkpoint(folder / "whole.ckpt")
+    return summary(module)
+
+
 def shared_configs(folder, devices):
     results = {}
     for path in SHARED_CONFIGS:

@@ -1,6 +1,8 @@
 """Configs on this package's engine, against the stock Trainer set up by hand."""
 
 import logging
+import re
+import runpy
 
 import pytest
 import torch
@@ -9,7 +11,17 @@ from torch.optim import SGD, Adam, AdamW
 
 from lightning_offload import ConstantGradScaler, DynamicGradScaler, OffloadPrecision, OffloadStrategy
 from lightning_offload.adapters.deepspeed.bridge import ConfigBridge
-from tests.deepspeed_support.support import SHARED_CONFIGS, Net, adamw, fit, halving, loader, make_trainer, two_groups
+from tests.deepspeed_support.support import (
+    ROOT,
+    SHARED_CONFIGS,
+    Net,
+    adamw,
+    fit,
+    halving,
+    loader,
+    make_trainer,
+    two_groups,
+)
 
 NO_CLIPPING = {"gradient_clipping": 0}
 
@@ -183,3 +195,10 @@ def test_public_configs_and_their_variants_train(tmp_path, path):
     text = path.read_text().replace('"cpu"', '"CPU"').replace("{\n", "{  # tuned\n")
     (tmp_path / "variant.json").write_text(text, encoding="utf-16", newline="\r\n")
     assert run(tmp_path, tmp_path / "variant.json", max_epochs=2).losses == module.losses
+
+
+def test_the_example_learns(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["from_deepspeed.py"])
+    runpy.run_path(str(ROOT / "examples" / "from_deepspeed.py"), run_name="__main__")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    assert losses[-1] < losses[0] / 10

@@ -41,6 +41,7 @@ def test_files_as_people_save_them(tmp_path, data):
     ("data", "message"),
     [
         (b" \n", "empty"),
+        (b"```json\n{}\n```", "Markdown fence"),
         (b"[1]", "not an object"),
         (TEXT.encode()[:-1], "valid JSON"),
         (TEXT.encode("latin-1"), "UTF-8"),
@@ -66,6 +67,7 @@ def adam(**params):
     ("config", "message"),
     [
         ({"gradient_cliping": 1}, "'gradient_cliping'.*'gradient_clipping'"),
+        ({"fp16": {"remarks": ""}}, "'fp16.remarks'.*nearest is 'fp16.*remove it"),
         ({"FP16": {}}, "'FP16'.*'fp16'"),
         ({"offload_param": {}}, "'offload_param'.*'zero_optimization.offload_param'"),
         ({"zero_optimization": {"gradient_clipping": 1}}, "'zero_optimization.gradient_clipping'.*'gradient_clipping'"),

@@ -11,7 +11,7 @@ import torch
 
 from lightning_offload import OffloadStrategy
 from lightning_offload.adapters.deepspeed.strategy import DeepSpeedOffloadStrategy
-from tests.deepspeed_support.engine_runs import OVERFLOW, config_of, module_of
+from tests.deepspeed_support.engine_runs import OVERFLOW, config_of, module_of, tied_and_frozen
 from tests.deepspeed_support.support import ROOT, SHARED_CONFIGS, Net, fit, loader, make_trainer
 
 pytestmark = [
@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.xdist_group("deepspeed"),
 ]
 TRAINED = {1: ["stage0", "stage2", "nvme"], 2: ["stage1", "stage2", "stage3", "nvme"]}
-OTHERS = {1: ["overflow", "shared_configs"], 2: ["from_budget"]}
+OTHERS = {1: ["overflow", "shared_configs"], 2: ["from_budget", "built_early"]}
 each_run = pytest.mark.parametrize(("ranks", "case"), [(n, case) for n, cases in TRAINED.items() for case in cases])
 
 
@@ -81,6 +81,15 @@ def test_the_export_resumes_on_stock_lightning(runs, tmp_path):
     folder, options = runs[2, "stage2"], {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "max_epochs": 2}
     stock = fit(tmp_path, module=module_of("stage2"), ckpt_path=folder / "whole.ckpt", **options)
     assert stock.losses == pytest.approx(result_in(folder)["resumed"]["losses"], rel=1e-5)
+
+
+def test_the_export_of_tied_and_frozen_weights_is_stock_lightnings(runs, tmp_path):
+    fit(tmp_path, module=tied_and_frozen()).trainer.save_checkpoint(tmp_path / "stock.ckpt")
+    stock, exported = torch.load(tmp_path / "stock.ckpt"), torch.load(runs[2, "built_early"] / "whole.ckpt")
+    torch.testing.assert_close(exported["state_dict"], stock["state_dict"])
+    [stock], [exported] = stock["optimizer_states"], exported["optimizer_states"]
+    torch.testing.assert_close(exported["state"], stock["state"])
+    assert exported["param_groups"] == stock["param_groups"]
 
 
 def test_a_config_written_from_a_budget_trains_as_stock_lightning(runs, tmp_path):

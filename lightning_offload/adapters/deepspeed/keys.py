@@ -149,8 +149,10 @@ def _nearest_path(key: str, prefix: str, siblings: Iterable[str]) -> str:
     for name in ("lr", "betas", "eps", "weight_decay"):
         homes[name] = [f"optimizer.params.{name}"]
     # A slip in a key of this section is likelier than a slip in a key that is misplaced as well.
-    meant = key if key in homes else nearest(key, siblings, cutoff=0.75) or nearest(key, homes)
-    return f"Did you mean {' or '.join(map(repr, homes[str(meant)]))}?"
+    meant = key if key in homes else nearest(key, siblings, cutoff=0.75) or nearest(key, homes, cutoff=0.7)
+    if meant is None:
+        return f"The nearest is {prefix + str(nearest(key, siblings))!r}. Correct the key or remove it."
+    return f"Did you mean {' or '.join(map(repr, homes[meant]))}?"
 
 
 def _paths(known: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,6 +35,8 @@ def _load(path: Path) -> Any:
         text = data.decode(json.detect_encoding(data))
         if not text.strip():
             raise ValueError("The file is empty. Write the config in it as JSON.")
+        if text.lstrip().startswith("```"):
+            raise ValueError("The file starts with a Markdown fence. Remove the ``` lines.")
         # DeepSpeed reads Hjson, so configs in the wild have comments and trailing commas.
         return hjson.loads(text, object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
@@ -58,6 +61,6 @@ def _clean(value: Any, key: str = "") -> Any:
         return os.fspath(value)
     if isinstance(value, str) and not key.endswith(("_path", "_name")):
         # YAML, for one, reads 1e-4 as text.
-        text = value.strip()
+        text = unicodedata.normalize("NFKC", value).strip()
         return _WORDS.get(text.lower(), _NUMBER_OR_TEXT.validate_python(text))
     return value

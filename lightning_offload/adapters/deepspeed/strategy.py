@@ -55,8 +55,10 @@ class _EnginePrecision(DeepSpeedPrecision):
         super().backward(tensor, model, *args, scale_wrt_gas=False, **kwargs)  # Lightning has divided the loss
 
     def optimizer_step(self, optimizer: Any, model: LightningModule, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        engine: Any = model.trainer.model
+        before = engine.skipped_steps
         result = super().optimizer_step(optimizer, model, *args, **kwargs)
-        self.skipped_steps = cast(Any, model.trainer.model).skipped_steps
+        self.skipped_steps += engine.skipped_steps - before
         return result
 
 
