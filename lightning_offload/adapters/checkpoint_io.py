@@ -40,7 +40,7 @@ class StreamingCheckpointIO(TorchCheckpointIO):
         total = sum(leaf.nbytes for leaf in tree_leaves(checkpoint) if isinstance(leaf, Tensor) and not leaf.is_sparse)
         local = isinstance(filesystem, LocalFileSystem)
         with (
-            _replacing(Path(target).resolve()) if local else _uploading(filesystem, target) as file,
+            _replacing(Path(target)) if local else _uploading(filesystem, target) as file,
             byte_bar("Saving the checkpoint", total, self.show_progress) as bar,
         ):
             sink = _Sink(file, bar.update)
