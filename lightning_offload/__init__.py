@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_offload.adapters.callback import OffloadCallback
 from lightning_offload.adapters.flush import GradientFlush
+from lightning_offload.adapters.monitor import OffloadMonitor
 from lightning_offload.adapters.precision import OffloadPrecision
 from lightning_offload.adapters.strategy import OffloadStrategy
 from lightning_offload.bucket import AsyncGradientBucket
@@ -26,6 +27,7 @@ __all__ = [
     "GradientFlush",
     "OffloadCallback",
     "OffloadFolderError",
+    "OffloadMonitor",
     "OffloadPrecision",
     "OffloadStrategy",
     "Plan",

@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_offload.adapters.attachment import Attachment
+from lightning_offload.adapters.import_name import require_lightning
 from lightning_offload.engine.engine import Engine
 from lightning_offload.engine.settings import Settings
 from lightning_offload.planning.placement import Plan
@@ -46,6 +47,7 @@ class OffloadCallback(Callback):
         return self.engine and self.engine.plan
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_lightning(self, trainer)
         strategy = trainer.strategy
         if "model_to_device" in vars(strategy):
             raise ValueError(
