@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -22,7 +22,7 @@ from lightning_offload.engine import guards
 from lightning_offload.engine.engine import Engine
 from lightning_offload.engine.settings import Settings
 from lightning_offload.memory import mapped
-from lightning_offload.memory.tensors import CPU
+from lightning_offload.memory.tensors import CPU, plain_torch
 from lightning_offload.planning.placement import Plan
 from lightning_offload.shadow import shadow
 
@@ -32,7 +32,7 @@ _WORTH_TELLING = 0.2
 
 def default_folder(root: str | None) -> Path:
     """Return the offload folder for a Trainer's root, which may be a URL."""
-    return Path(root if root and "://" not in root else ".").absolute() / "lightning_offload"
+    return Path(root if root and "://" not in root else ".").absolute() / "lightning-offload"
 
 
 def shows_progress(trainer: Trainer) -> bool:
@@ -49,7 +49,7 @@ class Attachment:
         self.engine.on_plan = self._tell
         self._told: Plan | None = None
         self._shadows, self._optimizers, self._setting_up = ExitStack(), ExitStack(), ExitStack()
-        self._is_set_up = False
+        self._is_set_up, self._is_running = False, True
         self._followed: list[Optimizer] = []
 
         strategy, precision = self._strategy, trainer.precision_plugin
@@ -65,6 +65,8 @@ class Attachment:
         self._wrap(precision, "backward", self._backward)
         self._shadows.enter_context(using_gradients_of(self.engine, precision))
         self._stream_checkpoints(strategy)
+        vars(trainer).pop("save_checkpoint", None)  # A failed run leaves its refusal behind.
+        self._wrap(trainer, "save_checkpoint", self._save_checkpoint)
 
     def _replace(self, owner: object, name: str, value: Any) -> None:
         self._shadows.enter_context(shadow(owner, name, value))
@@ -74,10 +76,15 @@ class Attachment:
 
     def _stream_checkpoints(self, strategy: Strategy) -> None:
         stock = strategy.checkpoint_io
+
+        def restore() -> None:
+            # A model that stays on disk can be saved after the run too, but only by streaming.
+            if not mapped.any_mapped():
+                strategy.checkpoint_io = stock
+
         if type(stock) is TorchCheckpointIO:
             strategy.checkpoint_io = StreamingCheckpointIO()
-            # A model that stays on disk can be saved after the run too, and only by streaming.
-            self._shadows.callback(lambda: mapped.any_mapped() or setattr(strategy, "checkpoint_io", stock))
+            self._shadows.callback(restore)
         if isinstance(io := strategy.checkpoint_io, StreamingCheckpointIO):
             io.show_progress, io.scratch_folder = shows_progress(self._trainer), self.engine.host.disk.folder
 
@@ -130,9 +137,8 @@ class Attachment:
     def _move_the_rest(self) -> None:
         """Do what `model.to(device)` does beside moving parameters and buffers, such as moving metrics' states."""
         module, device = self._trainer.lightning_module, self._strategy.root_device
-        if device.type != "cpu":
-            planned = {*module.parameters(), *module.buffers()}
-            planned |= {guards.real_grad(param) for param in module.parameters()}  # type: ignore[misc]
+        planned = {*module.parameters(), *module.buffers(), *map(guards.real_grad, module.parameters())}
+        with plain_torch():
             module._apply(lambda tensor: tensor if tensor in planned else tensor.to(device))
 
     def _setup_optimizers(self, stock: Callable[[Trainer], None], trainer: Trainer) -> None:
@@ -176,6 +182,18 @@ class Attachment:
         with self.engine.backward():
             stock(tensor, *args, **kwargs)
 
+    def _save_checkpoint(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Never save a model that a failed read or write has torn, least of all over a good checkpoint."""
+        parts = self.engine.parts
+        try:
+            parts.require_whole()
+            stock(*args, **kwargs)
+        except Exception as error:
+            # An error from an `on_exception` hook would keep Lightning from cleaning up.
+            if error is not parts.failure or not (self._trainer.interrupted and self._is_running):
+                raise
+            rank_zero_warn("No checkpoint was saved, because the failure has left the model's state incomplete.")
+
     # Ending
 
     def _teardown(self, stock: Callable[[], None]) -> None:
@@ -195,6 +213,9 @@ class Attachment:
     def close(self) -> None:
         with self._shadows, self._optimizers, self._setting_up:
             self.engine.close()
+        self._is_running = False
+        if self.engine.parts.failure is not None:
+            vars(self._trainer)["save_checkpoint"] = partial(self._save_checkpoint, self._trainer.save_checkpoint)
 
 
 @contextmanager

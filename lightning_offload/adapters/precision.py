@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from lightning_offload.adapters.import_name import repr_with_remedy
 from lightning_offload.gradient_math import GradientMath
 from lightning_offload.scaler import BaseGradScaler, DynamicGradScaler, OverflowStreak
 
@@ -35,6 +36,7 @@ class OffloadPrecision(MixedPrecision):
     """
 
     scaler: BaseGradScaler | None  # type: ignore[assignment]
+    __repr__ = repr_with_remedy
 
     def __init__(
         self, precision: Literal["16-mixed", "bf16-mixed"] = "16-mixed", scaler: BaseGradScaler | None = None

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -31,14 +32,15 @@ def stepping(engine: Engine, optimizer: Optimizer, may_lag: Callable[[], bool]) 
         engine.step_elementwise(optimizer, may_lag())
         return loss
 
-    @functools.wraps(stock)
-    def step(closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(getattr(stock, "__func__", stock))
+    def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         if not plain or args or kwargs or not twins.is_elementwise(optimizer):
             return engine.step_opaque(functools.partial(stock, *args, **kwargs), closure)
         optimizer._opt_called = True  # type: ignore[attr-defined]
         return step_elementwise(optimizer) if closure is None else step_elementwise(optimizer, closure=closure)
 
-    return shadow(optimizer, "step", step)
+    # A method, since a scheduler that is made later unbinds it.
+    return shadow(optimizer, "step", MethodType(step, optimizer))
 
 
 @contextmanager

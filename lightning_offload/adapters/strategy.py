@@ -16,6 +16,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_offload.adapters import building, progress
 from lightning_offload.adapters.attachment import Attachment, default_folder
 from lightning_offload.adapters.flush import flushing
+from lightning_offload.adapters.import_name import repr_with_remedy
 from lightning_offload.adapters.precision import upgrade
 from lightning_offload.adapters.processes import ReplicaStrategy
 from lightning_offload.bucket import AsyncGradientBucket
@@ -49,6 +50,7 @@ class OffloadStrategy(ReplicaStrategy):
     """
 
     strategy_name = "offload"
+    __repr__ = repr_with_remedy
 
     def __init__(
         self,
@@ -58,7 +60,7 @@ class OffloadStrategy(ReplicaStrategy):
         no_split_module_classes: list[str] | None = None,
         devices_per_replica: int | None = None,
         activations: str = "auto",
-        deepspeed_config: str | Path | dict[str, Any] | None = None,
+        deepspeed_config: dict[str, Any] | str | Path | None = None,
     ) -> None:
         super().__init__(devices_per_replica)
         self._settings = Settings.parse(device_map, max_memory, offload_folder, no_split_module_classes, activations)
@@ -79,7 +81,7 @@ class OffloadStrategy(ReplicaStrategy):
     @property
     def plan(self) -> Plan | None:
         """The plan in force, or that of the last run."""
-        return self.engine and self.engine.plan
+        return None if self.engine is None else self.engine.plan
 
     @property
     def precision_plugin(self) -> Precision:

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
+from lightning_offload.engine.modes import in_backward
 from lightning_offload.engine.settings import Policy
 from lightning_offload.engine.staging import StandIn
 from lightning_offload.engine.stash import Entry, Ledger, Saved, Stash, check_version, place_of
@@ -33,18 +34,18 @@ class _Weight:
 
     def __init__(self, window: Window, origin: Origin) -> None:
         self._window, self._origin, self._version = window, origin, origin.param._version
-        self._pinned: UntypedStorage | None = None
+        self._pinned: Tensor | None = None
 
     def storage(self) -> UntypedStorage:
         if self._pinned is not None:
-            return self._pinned
+            return self._pinned.untyped_storage()
         check_version(self._origin.param, self._version)
         return self._window.copy_of(self._origin).untyped_storage()
 
     def pin(self) -> None:
         """Keep a cast through the coming step, as autocast's own would outlive it."""
         if self._origin.dtype is not None and self._origin.param._version == self._version:
-            self._pinned = self.storage()
+            self._pinned = self._window.copy_of(self._origin)
 
 
 @dataclass(eq=False)
@@ -113,22 +114,27 @@ class Activations:
         for weight in list(self._weights):
             weight.pin()
 
-    def run(self, station: Station, func: Callable[..., Any], args: Any, kwargs: Any, replayable: bool = True) -> Any:
-        """Run `func` as a block's forward."""
-        if not torch.is_grad_enabled() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    def run(self, station: Station, func: Callable[..., Any], args: Any, kwargs: Any, whole: bool) -> Any:
+        """Run `func` as a block's forward, or a part of it."""
+        if not torch.is_grad_enabled() or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             return func(*args, **kwargs)
         call = _Call(station, self._last, _outer_hooks())
+        if call.outer and not whole:
+            # A checkpoint counts the tensors that it is given, and may have had them all the first time.
+            return func(*args, **kwargs)
+        # What a checkpoint inside the block saves, we don't see.
+        call.uses_weights = bool(station.module._modules)
         self._last = ref(call)
-        in_backward = torch._C._current_graph_task_id() != -1
         place = place_of(station.device)
         with torch.autograd.graph.saved_tensors_hooks(partial(self._pack, call), self._unpack):
-            if replayable and not in_backward and self._should_recompute(call):
+            if whole and not in_backward() and self._should_recompute(call):
                 result = self._run_recorded(call, func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
-        self._sizes[station] = call.nbytes
+        if whole:
+            self._sizes[station] = call.nbytes
         self.largest[place] = max(self.largest[place], call.nbytes)
-        if not in_backward:
+        if not in_backward():
             self.enforce(place)
         return result
 
@@ -151,7 +157,7 @@ class Activations:
 
     def _run_recorded(self, call: _Call, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tape = Tape(self._weight, partial(self._snapshot, call), self._host.meter)
-        first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        first_node = torch.autograd._get_sequence_nr()
         self._recording = True
         try:
             with tape:
@@ -159,11 +165,10 @@ class Activations:
         finally:
             self._recording = False
         if tape.complete and _only_known_nodes(result, first_node):
-            call.uses_weights = True
             with plain_torch():
                 for stash in list(call.stashes):
-                    if source := tape.source_for(stash.storage()):
-                        self._stashes.pop(stash.key, None)
+                    if stash.key in self._stashes and (source := tape.source_for(stash.storage())):
+                        del self._stashes[stash.key]
                         stash.release_views(source)
         return result
 
@@ -280,7 +285,7 @@ def _only_known_nodes(result: Any, first_node: int) -> bool:
         node = nodes.pop()
         if node._sequence_nr() < first_node:
             continue
-        if isinstance(node, BackwardCFunction) and node._forward_cls is not StandIn:  # type: ignore[attr-defined]
+        if isinstance(node, BackwardCFunction) and node._forward_cls is not StandIn:
             return False
         following = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= following

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_offload.engine import twins
 from lightning_offload.engine.governor import Governor
 from lightning_offload.engine.machinery import Machinery
+from lightning_offload.engine.modes import in_backward
 from lightning_offload.engine.residency import Progress
 from lightning_offload.engine.settings import Settings
 from lightning_offload.engine.signals import uninterrupted
@@ -21,7 +22,7 @@ from lightning_offload.memory.host import Host
 from lightning_offload.memory.spill import Spill
 from lightning_offload.memory.tensors import leaves, plain_torch
 from lightning_offload.planning.blocks import Layout, split_model
-from lightning_offload.planning.costs import autocast_weights, count_costs
+from lightning_offload.planning.costs import Cost, autocast_weights, count_costs
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.sizes import BudgetError, Place
 
@@ -55,6 +56,7 @@ class Engine:
         self._training = self._compact = self._warm = False
         self._layout = Layout({}, [], {})
         self._params: list[Tensor] = []
+        self._costs: dict[str, Cost] = {}
         self._signature: object = None
         self._lessons = self._measured = self._largest_batch = self._unallocated = 0
 
@@ -138,9 +140,7 @@ class Engine:
             # Only a gradient that the engine keeps can be compact.
             if compact and (kept := compact & self.parts.kept_gradients(plan, layout)) != compact:
                 plan = self._solve(compact := kept, keep_devices)
-            before = self.parts.residency.resident(layout, optimizers)
-            if (more := plan.resident["disk"] - before["disk"]) > 0:
-                self.host.disk.require(more)
+            self.parts.residency.require_disk(plan, layout, optimizers, self._costs)
         self.plan, self._lessons, self._measured = plan, lessons, 0
         self.governor.host.start()
         self.parts.arrange(plan, layout, optimizers, cast, compact, self._training, watch=bool(lessons))
@@ -158,7 +158,7 @@ class Engine:
         return {key for key in cast if len(layout.names[key]) == 1 and layout.tensors[key] not in widened}
 
     def _solve(self, compact: set[str], keep_devices: bool) -> Plan:
-        costs = count_costs(self._layout, self._optimizers, training=self._training, compact=compact)
+        costs = self._costs = count_costs(self._layout, self._optimizers, training=self._training, compact=compact)
 
         def make(overhead: dict[Place, int], activations: dict[Place, int]) -> Plan:
             return make_plan(
@@ -215,7 +215,7 @@ class Engine:
 
     def _check(self) -> None:
         """Before a block's forward on the CPU: if RAM is running out in mid-step, make room now."""
-        if self._indices or self.plan is None or torch._C._current_graph_task_id() != -1:
+        if self._indices or self.plan is None or in_backward():
             return
         gauge, activations = self.governor.host, self.parts.activations
         coming = self.parts.window.peak_mapped_bytes + (0 if self._warm else self._unallocated)

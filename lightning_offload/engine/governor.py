@@ -30,7 +30,7 @@ class Governor:
         self._given = set(settings.max_memory)
         self._policy = settings.activations
         self.computes: list[Place] = [*devices] or ["cpu"]
-        self._margins = {place: int(_MARGIN * self.budgets[place]) for place in (*devices, "cpu")}
+        self._margins = {place: int(_MARGIN * budget) for place, budget in self.budgets.items()}
         self._margins["cpu"] = max(self._margins["cpu"], _HOST_MARGIN)
         self.host = HostGauge(self.ceiling("cpu"))
         self.gauges: dict[Place, HostGauge | DeviceGauge] = {"cpu": self.host}
@@ -62,13 +62,16 @@ class Governor:
         room = {place: max(0, self.budgets[place] - self._overhead[place]) for place in self.computes}
         for share in (_IF_ALL_FITS, _OTHERWISE):
             self._wish = {place: int((1 - share) * room[place]) for place in room}
-            plan = make(self._overhead, self._wish)
-            if not any(isinstance(place, int) or plan.resident.get("disk") for place in room) or not plan.offloads:
+            plan = self._insist(make)
+            if not plan.offloads:
                 break
         return plan
 
     def _insist(self, make: Callable[[Sizes, Sizes], Plan]) -> Plan:
-        """In mid-run, give up the margin before giving up. A budget that is only our own estimate never ends a run."""
+        """Give up part of the margin before giving up, so that the budget which an error names does work next time.
+
+        A budget that is only our own estimate never ends a run that has begun.
+        """
         hard = {place: size + self._running.get(place, 0) for place, size in self._overhead.items()}
         while True:
             try:
@@ -77,8 +80,10 @@ class Governor:
                 if error.place == "disk":
                     raise
                 short = max(error.smallest - self.budgets[error.place], 1)
-                if error.place in self._given and short > self._margins[error.place]:
-                    raise
+                if (error.place in self._given or not self.learned) and short > self._margins[error.place] // 3:
+                    # A larger budget has a larger margin, which the error has to count.
+                    hard[error.place] += int(_MARGIN * short)
+                    return make(hard, self._wish)
                 hard[error.place] -= short
 
     def allowance(self, plan: Plan) -> Sizes:

@@ -25,10 +25,11 @@ from lightning_offload.memory.tensors import in_order_of, is_aliased, plain_torc
 
 
 class Room(NamedTuple):
-    """Where the plan puts a gradient, and whether it counted on 16 bits."""
+    """Where the plan puts a gradient, whether it counted on 16 bits, and where it puts the weight."""
 
     home: Home
     compact: bool
+    weight_home: Home
 
 
 @dataclass(eq=False)
@@ -171,7 +172,7 @@ class Gradients(GradientMath):
 
     def _take_memory(self, param: Tensor, dtype: torch.dtype, wide: bool = False) -> Tensor:
         """Return last step's memory again, unless the user or a late update still has it."""
-        home, compact = self.rooms[param]
+        home, compact, _ = self.rooms[param]
         dtype = dtype if compact and not wide else param.dtype
         if compact and dtype == param.dtype:
             self.widened.add(param)
@@ -229,6 +230,11 @@ class Gradients(GradientMath):
                 self.bucket.pop(param)
             self._held.pop(param, None)
             (self._shown.discard if grad is None or param not in self.rooms else self._shown.add)(param)
+
+    def rehome(self, param: Tensor) -> None:
+        with self._lock, plain_torch():
+            if param.is_cpu and self.rooms[param].weight_home == "disk" != home_of(param):
+                self._host.move([param], "disk")
 
     # The replicas' view
 

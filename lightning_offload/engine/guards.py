@@ -4,7 +4,8 @@ Note [Guards]
 A gradient may be held in compact form, and an update may run behind the next forward. Both are safe because the
 tensor's class is swapped for a subclass that catches up first: reading `.grad` makes the real gradient, and any use of
 a tensor that awaits an update finishes that update. The object, its memory and its place in autograd stay the same.
-Another tensor on the same memory has no guard, so the stepper updates aliased tensors at once.
+A dispatch mode covers what bypasses the class. Another tensor on the same memory may be read without either, through
+NumPy for one, so the stepper updates aliased tensors at once.
 """
 
 import inspect
@@ -15,8 +16,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_offload.engine.modes import METADATA, LastingMode, operands
+from lightning_offload.engine.modes import METADATA, operands
+from lightning_offload.memory.tensors import storage_id
 
 
 class GradientKeeper(Protocol):
@@ -26,12 +29,16 @@ class GradientKeeper(Protocol):
     def replace(self, param: Tensor, grad: Tensor | None) -> None:
         """Drop what is held, because the user sets `.grad`."""
 
+    def rehome(self, param: Tensor) -> None:
+        """Bring a parameter whose `.data` the user has set back to its home."""
 
-# By id: every entry's owner holds the tensor, and removes the entry before it lets go.
+
+# By the id of a parameter, and of a storage. Each entry's owner holds the tensor for as long as the entry stands.
 _KEEPERS: dict[int, GradientKeeper] = {}
 _UPDATES: dict[int, Callable[[], None]] = {}
 
 _GRAD: Any = torch._C.TensorBase.grad
+DATA: Any = torch._C.TensorBase.data
 _ZERO_GRADS = {inspect.unwrap(owner.zero_grad).__code__ for owner in (nn.Module, torch.optim.Optimizer)}
 
 
@@ -51,7 +58,7 @@ class OffloadedParameter(nn.Parameter):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # Copies are made with type(self), and nobody keeps their gradients.
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         if keeper := _KEEPERS.get(id(self)):
             caller = sys._getframe(1)
@@ -74,7 +81,26 @@ class OffloadedParameter(nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
-    _grad = grad  # type: ignore[assignment]
+    _grad = grad
+
+    @property
+    def data(self) -> Tensor:
+        return DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        catch_up([value])
+        DATA.__set__(self, value)
+        # Torch functions are off while the engine itself moves tensors.
+        if (keeper := _KEEPERS.get(id(self))) and not torch._C._is_torch_function_all_disabled():
+            keeper.rehome(self)
+
+    def detach(self) -> Tensor:
+        detached = super().detach()
+        # Parameter(p) insists that a subclass survives this call.
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            return Tensor._make_subclass(OffloadedParameter, detached)
+        return detached
 
 
 def _catch_up_first(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,11 +112,11 @@ def _catch_up_first(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
 
 
 class _LateParameter(OffloadedParameter):
-    __torch_function__ = classmethod(_catch_up_first)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_catch_up_first)
 
 
 class _LateTensor(Tensor):
-    __torch_function__ = classmethod(_catch_up_first)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_catch_up_first)
 
     # Both of these look at type(self) before they call anything that would catch up.
     def __deepcopy__(self, memo: Any) -> Any:
@@ -118,48 +144,56 @@ def keep_gradient(param: Tensor, keeper: GradientKeeper | None) -> None:
 def await_update(tensors: Iterable[Tensor], finish: Callable[[], None]) -> None:
     """Have `finish` called before anybody uses one of `tensors`. It must call `updated`."""
     for tensor in tensors:
-        _UPDATES[id(tensor)] = finish
+        _UPDATES[storage_id(tensor)] = finish
         tensor.__class__ = _LateParameter if isinstance(tensor, nn.Parameter) else _LateTensor
 
 
 def updated(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        if _UPDATES.pop(id(tensor), None):
+        if _UPDATES.pop(storage_id(tensor), None):
             tensor.__class__ = OffloadedParameter if isinstance(tensor, nn.Parameter) else Tensor
 
 
+def _update_of(value: object) -> Callable[[], None] | None:
+    return _UPDATES.get(storage_id(value)) if isinstance(value, Tensor) and torch._C._has_storage(value) else None
+
+
 def is_late(tensor: Tensor) -> bool:
-    return id(tensor) in _UPDATES
+    return bool(_UPDATES) and _update_of(tensor) is not None
 
 
-def catch_up(tensors: Iterable[Any]) -> bool:
-    """Finish the updates that `tensors` await, and tell whether there were any."""
+def catch_up(values: Iterable[Any]) -> bool:
+    """Finish the updates that the tensors among `values` await, and tell whether there were any."""
     found = False
-    for tensor in tensors if _UPDATES else ():
-        if finish := _UPDATES.get(id(tensor)):
+    for value in values if _UPDATES else ():
+        if finish := _update_of(value):
             finish()
             found = True
     return found
 
 
-# These copy or alias their argument without asking its class.
-_BLIND = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.data.__set__}  # type: ignore[attr-defined]
+class Readers(TorchDispatchMode):
+    """Guards against the C++ entry points that don't ask a tensor's class: `torch.tensor(p)`, TorchScript, vmap."""
 
+    supports_higher_order_operators = True
 
-class Readers(LastingMode):
-    """Guards the few functions that bypass a tensor's class, and lets late updates go on between operators."""
-
-    def __init__(self, make_progress: Callable[[], None]) -> None:
-        super().__init__()
-        self._make_progress = make_progress
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and _UPDATES:
-            if func in _BLIND:
-                catch_up(operands((*args, *kwargs.values())))
-            self._make_progress()
+        catch_up(operands((*args, *kwargs.values())))
         return func(*args, **kwargs)
+
+    def switch(self, on: bool) -> bool:
+        """Go on or off, wherever in the stack, and return the former state. With nothing to guard it stays off."""
+        on = on and bool(_UPDATES)
+        depth = torch._C._len_torch_dispatch_stack()
+        was_on = any(torch._C._get_dispatch_stack_at(index) is self for index in range(depth))
+        if on != was_on:
+            others = [
+                mode for mode in [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth)] if mode is not self
+            ]
+            for mode in [self] * on + others[::-1]:
+                torch._C._push_on_torch_dispatch_stack(mode)
+        return was_on
 
 
 def _catch_up_all() -> None:

@@ -56,9 +56,9 @@ class Machinery:
         self._updates = Updates(host, lock)
         self._stepper = Stepper(host, self.gradients, self._updates)
         staging = Staging(self.window, self.gradients)
-        self._calls = Calls(self.window, staging, self.activations, check)
+        self._readers = guards.Readers()
+        self._calls = Calls(self.window, staging, self.activations, self._readers, self._updates.make_progress, check)
         self._crossing = Crossing(self.window, staging, self._calls)
-        self._readers = guards.Readers(self._updates.make_progress)
         self._stations: dict[nn.Module, Station] = {}
         self._seats: dict[Tensor, Seat] = {}
         self.active = self.intercepting = False
@@ -90,7 +90,7 @@ class Machinery:
         self.active = plan.offloads or len(set(plan.runs_on.values()) | set(self._governor.computes[:1])) > 1
         with plain_torch():
             kept = self.kept_gradients(plan, layout) if training else set()
-            rooms = {tensors[key]: Room(homes[key].grad, key in compact) for key in kept}  # type: ignore[arg-type]
+            rooms = {tensors[key]: Room(homes[key].grad, key in compact, homes[key].weight) for key in kept}  # type: ignore[arg-type]
             # Gradients are handed back before their parameters leave the host, and taken over after they arrive.
             self.gradients.arrange({param: room for param, room in rooms.items() if param.is_cpu})
             self.residency.apply(plan, layout, optimizers)
@@ -106,7 +106,8 @@ class Machinery:
                 for key in cast
                 if plan.offloads and tensors[key].is_cpu and (key in kept or tensors[key].nbytes >= _SMALL)
             }
-            self._seats, streamed = {}, {}
+            self._seats = {}
+            streamed: dict[Tensor, Station] = {}
             for block in sorted(
                 layout.blocks, key=lambda block: self.window.first_seen.get(stations[block.module], len(stations))
             ):
@@ -116,7 +117,7 @@ class Machinery:
                         streamed.setdefault(tensors[key], stations[block.module])
             self._crossing.arrange(streamed)
         self.intercepting = self.active or watch or not self.activations.is_idle()
-        self._calls.intercept(list(stations.values()) if self.intercepting else [])
+        self._calls.intercept(list(stations.values()) if self.intercepting else [], layers=plan.offloads)
         self._crossing.switch(self.active and bool(self.links))
 
     def _make_stations(self, plan: Plan, layout: Layout) -> dict[nn.Module, Station]:
@@ -148,18 +149,20 @@ class Machinery:
         for link in self.links.values():
             link.bounce_limit = 2 * largest
 
+    def _catch_up(self) -> None:
+        self._readers.switch(False)
+        self._updates.finish()
+
     def quiesce(self) -> None:
         """Finish all that is on its way."""
-        self._updates.finish()
+        self._catch_up()
         self.gradients.flush()
         self.window.clear()
 
     @contextmanager
     def running(self, training: bool) -> Iterator[None]:
         if not training:
-            # Evaluation runs without a mode, since torch's fused attention layers step aside for any.
-            self._updates.finish()
-            self._readers.switch(False)
+            self._catch_up()
         self.window.begin_pass(training)
         try:
             yield
@@ -168,7 +171,7 @@ class Machinery:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        self._updates.finish()
+        self._catch_up()
         try:
             yield
         finally:
@@ -180,8 +183,17 @@ class Machinery:
         self.window.clear()
         self._stepper.step(optimizer, self._seats, may_lag)
         self.gradients.stepped()
-        if may_lag and self.gradients.rooms:
-            self._readers.switch(True)
+        self._readers.switch(True)
+
+    @property
+    def failure(self) -> BaseException | None:
+        """The error that has left the model's state incomplete, if there was one."""
+        return self._host.disk.failure or self._updates.failure
+
+    def require_whole(self) -> None:
+        self._updates.finish()
+        if self.failure is not None:
+            raise self.failure
 
     @contextmanager
     def opaque_step(self) -> Iterator[None]:
@@ -194,7 +206,6 @@ class Machinery:
             self._crossing.prefers_host = False
 
     def close(self) -> None:
-        self._readers.switch(False)
         self._crossing.switch(False)
         self._calls.intercept([])
         self.active = self.intercepting = False

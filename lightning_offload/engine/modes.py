@@ -1,11 +1,10 @@
-"""What the engine's function modes and guards have in common."""
+"""What the engine's modes and guards have in common."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 _PROPERTIES = (
     "shape dtype device layout ndim requires_grad is_leaf grad_fn names itemsize nbytes"
@@ -23,6 +22,10 @@ METADATA = frozenset(
 )
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def operands(values: Iterable[Any]) -> Iterator[Tensor]:
     """Yield the tensors among the arguments of a torch function."""
     for value in values:
@@ -30,16 +33,3 @@ def operands(values: Iterable[Any]) -> Iterator[Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from operands(value)
-
-
-class LastingMode(TorchFunctionMode):
-    """A mode that stays on across the Trainer's hooks, where no `with` block can hold it."""
-
-    def switch(self, on: bool) -> None:
-        stack = torch.overrides._get_current_function_mode_stack()
-        if on == (self in stack):
-            return
-        for _ in stack:
-            torch.overrides._pop_mode()
-        for mode in [*stack, self] if on else [mode for mode in stack if mode is not self]:
-            torch.overrides._push_mode(mode)

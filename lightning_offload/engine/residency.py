@@ -1,7 +1,7 @@
 """Bring weights, gradients and optimizer state to the homes that a plan gives them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,11 @@ from lightning_offload.engine import guards
 from lightning_offload.engine.gradients import Gradients
 from lightning_offload.engine.stash import place_of
 from lightning_offload.memory import mapped, system
+from lightning_offload.memory.disk import extent
 from lightning_offload.memory.host import Home, Host, home_of, is_borrowed
 from lightning_offload.memory.tensors import CPU, has_storage, leaves
 from lightning_offload.planning.blocks import Layout
+from lightning_offload.planning.costs import Cost
 from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import Place
 
@@ -46,6 +48,23 @@ class Residency:
                 sizes[home_of(leaf) if leaf.is_cpu else place_of(leaf.device)] += leaf.nbytes
         sizes["cpu"] += self._gradients.spare_bytes()
         return sizes
+
+    def require_disk(
+        self, plan: Plan, layout: Layout, optimizers: Sequence[Optimizer], costs: Mapping[str, Cost]
+    ) -> None:
+        """Raise now unless the offload folder has room for all that the plan has yet to put there."""
+        parts = self._parts(layout, optimizers)
+        there = {(part.key, part.kind) for part in parts if part.tensor.is_cpu and not self._is_astray(part, "disk")}
+        needed = 0
+        for key, homes in plan.homes.items():
+            cost = costs[key]
+            # A gradient may be wanted in full width, and optimizer state comes in tensors the size of the weight.
+            counts = {"weight": 1, "grad": bool(cost.grad), "state": cost.state / max(cost.weight, 1)}
+            for kind, count in counts.items():
+                if getattr(homes, kind) == "disk" and (key, kind) not in there:
+                    needed += int(count * extent(cost.weight))
+        if needed:
+            self._host.disk.require(needed)
 
     def apply(
         self,

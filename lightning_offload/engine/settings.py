@@ -32,6 +32,8 @@ class Settings:
         if policy not in get_args(Policy):
             choices = ", ".join(map(repr, get_args(Policy)))
             raise ValueError(f"activations is {activations!r}. Choose one of {choices}.")
+        if "://" in str(offload_folder):
+            raise ValueError(f"offload_folder is {offload_folder!r}, a URL. Give a folder on a local disk.")
         folder = None if offload_folder is None else Path(offload_folder).expanduser().absolute()
         return cls(parse_device_map(device_map), parse_max_memory(max_memory), folder, no_split_module_classes, policy)
 

@@ -1,17 +1,17 @@
 """Stand-ins for weights: copies that the model computes with, linked by autograd to the real parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from lightning_offload.engine.gradients import Gradients
+from lightning_offload.engine.guards import DATA
 from lightning_offload.engine.window import Origin, Station, Window
-from lightning_offload.memory.tensors import has_storage, plain_torch, shaped_like
-
-_DATA: Any = torch._C.TensorBase.data
+from lightning_offload.memory.tensors import has_storage, plain_torch, shaped_like, storage_id
 
 
 class StandIn(torch.autograd.Function):
@@ -39,32 +39,58 @@ class StandIn(torch.autograd.Function):
 def _accumulates(node: Any) -> bool:
     """Tell whether this backward only adds to `.grad`, unlike `autograd.grad` or `create_graph=True`."""
     try:
-        return not torch.is_grad_enabled() and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return not torch.is_grad_enabled() and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # This is how it says that autograd.grad wants the gradient returned.
         return False
 
 
 class _Watched(Tensor):
-    """A stand-in that notes access to `.data`, through which a forward can write without raising the version."""
+    """A stand-in that passes on what concerns the parameter itself, and notes access to `.data`, through which a
+    forward can write without raising the version.
+    """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _is_param = True
-    exposed = False
+    param: Tensor
+    exposed: bool
+    stale: bool
 
-    @property  # type: ignore[override]
+    @property
+    def grad(self) -> Tensor | None:
+        grad = self.param.grad
+        return None if grad is None else grad.to(self.device)
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        self.param.grad = None if grad is None else grad.cpu()
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.param.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.param.requires_grad_(requires_grad)
+        return self
+
+    @property
     def data(self) -> Tensor:
         self.exposed = True
-        return _DATA.__get__(self)
+        return DATA.__get__(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
         self.exposed = True
-        _DATA.__set__(self, value)
+        DATA.__set__(self, value)
 
 
 class Staging:
     def __init__(self, window: Window, gradients: Gradients) -> None:
         self._window, self.gradients = window, gradients
+        self._lent: list[Any] = []
 
     def copy_of(self, origin: Origin) -> Tensor:
         copy = self._window.copy_of(origin)
@@ -72,7 +98,8 @@ class Staging:
             return shaped_like(copy.untyped_storage(), copy)
 
     def stand_in(self, origin: Origin) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        # The parameter is no input of a `torch.func` transform around us, so its copy is made outside any.
+        with torch._C.DisableTorchFunction(), temporarily_clear_interpreter_stack():
             if origin.param.requires_grad and torch.is_grad_enabled():
                 return StandIn.apply(origin.param, origin, self)
             return self.copy_of(origin)
@@ -91,13 +118,36 @@ class Staging:
         copy = self.stand_in(Origin(station, param, None))
         if watch:
             copy.__class__ = _Watched
-        version = copy._version
+        vars(copy).update(param=param, exposed=False, stale=False, version=copy._version)
+        self._lent.append(copy)
         try:
             yield copy
         finally:
-            if copy._version != version or getattr(copy, "exposed", False):
+            self._lent = [each for each in self._lent if each is not copy]
+            self._bring_edits_home(copy)
+
+    def _bring_edits_home(self, copy: Any) -> None:
+        if not copy.stale and (copy.exposed or copy._version != copy.version):
+            with plain_torch():
+                self._bring_home(copy.param, copy, copy.param.to(copy.device))
+
+    def before_host_use(self, tensors: Sequence[Tensor]) -> None:
+        """Let the host read and write streamed tensors, even in the middle of their block's forward."""
+        with torch._C.DisableTorchFunction():
+            touched = {storage_id(tensor) for tensor in tensors if has_storage(tensor)}
+            for copy in self._lent:
+                if storage_id(copy.param) in touched:
+                    self._bring_edits_home(copy)
+                    copy.stale = True
+            self._window.before_host_use(touched)
+
+    def refresh(self, tensors: Sequence[Tensor]) -> None:
+        """Give stand-ins the values that the host may have written since they were made."""
+        for copy in tensors:
+            if isinstance(copy, _Watched) and copy.stale:
                 with plain_torch():
-                    self._bring_home(param, copy, param.to(station.device))
+                    DATA.__get__(copy).copy_(copy.param)
+                copy.stale = False
 
     @contextmanager
     def lend_buffer(self, station: Station, buffer: Tensor) -> Iterator[Tensor]:

@@ -83,7 +83,7 @@ class Tape(TorchDispatchMode):
     def source_for(self, storage: UntypedStorage) -> Replayed | None:
         """Return a way to get a storage back, if the recorded operators made it."""
         number = self._numbers.get(storage)
-        if number is None or number in self._outside or number in self._blank:
+        if number is None or number in self._outside or number in self._blank or not storage.resizable():
             return None
         return self._wanted.setdefault(number, Replayed(self, storage.nbytes()))
 
@@ -110,6 +110,8 @@ class Tape(TorchDispatchMode):
         # Copies of weights lie in reused buffers, so their storage says nothing about their contents.
         weight = self._weight(tensor)
         number = None if weight else self._numbers.get(tensor.untyped_storage())
+        if number is not None and number not in self._outside and not tensor.untyped_storage().resizable():
+            self.complete = False  # NumPy has been given this memory, and may have written to it.
         if number is None:
             number = self._next_number(None if weight else tensor)
             self._outside[number] = Outside(weight, False) if weight else self._snapshot(tensor)

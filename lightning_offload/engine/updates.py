@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_offload.engine import guards, twins
 from lightning_offload.engine.gradients import Held
 from lightning_offload.engine.signals import uninterrupted
+from lightning_offload.memory import system
 from lightning_offload.memory.disk import Job
 from lightning_offload.memory.host import Home, Host, is_direct
 from lightning_offload.memory.tensors import flat, is_aliased, plain_torch
@@ -66,10 +67,12 @@ class Updates:
         self._reading: deque[_Piece] = deque()
         self._writing: deque[_Piece] = deque()
         self._unfinished: set[Update] = set()
-        self._failure: BaseException | None = None
+        self.failure: BaseException | None = None
 
     def add(self, update: Update) -> None:
         """Queue an update. If it has `guarded` tensors, their first use finishes it."""
+        if update.guarded:
+            update.state = dict(update.state)  # The user may put other tensors in the optimizer's own.
         tensors = {_WEIGHTS: update.param, _GRAD: update.grad.values}
         tensors |= {name: value for name, value in update.state.items() if isinstance(value, Tensor) and value.dim()}
         for name, tensor in tensors.items():
@@ -78,10 +81,10 @@ class Updates:
                 update.on_disk.add(name)
             update.arrays[name] = flat(tensor.data)
         numel, length = update.param.numel(), self._host.chunk // update.param.element_size()
-        element = sum(update.arrays[name].element_size() for name in update.on_disk)
         for start in range(0, numel, length):
             stop = min(start + length, numel)
-            self._queued.append(_Piece(update, slice(start, stop), element * (stop - start)))
+            sizes = ((stop - start) * update.arrays[name].element_size() for name in update.on_disk)
+            self._queued.append(_Piece(update, slice(start, stop), sum(map(self._host.buffers.size_for, sizes))))
             update.to_compute += 1
         update.to_write = update.to_compute
         self._unfinished.add(update)
@@ -120,14 +123,14 @@ class Updates:
     @contextmanager
     def _working(self) -> Iterator[None]:
         with uninterrupted(), self._lock, plain_torch():
-            if self._failure is not None:
-                raise self._failure
+            if self.failure is not None:
+                raise self.failure
             try:
                 self._refill()
                 yield
                 self._refill()
             except Exception as error:
-                self._failure = error  # A piece is lost, so nobody may take the weights for good ones.
+                self.failure = error  # A piece is lost, so nobody may take the weights for good ones.
                 raise
 
     def _refill(self) -> None:
@@ -152,6 +155,9 @@ class Updates:
             guards.updated(update.guarded)
             self._unfinished.remove(update)
             update.arrays.clear()
+            if update.made and update.param.nbytes >= system.HUGE_PAGE:
+                # The optimizer made each piece's state on the heap, and glibc doesn't reuse aligned blocks well.
+                system.trim_heap()
 
     def _compute_next(self) -> None:
         piece = self._reading.popleft()

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from lightning_offload.engine import guards
 from lightning_offload.engine.itinerary import Itinerary
+from lightning_offload.engine.modes import in_backward
 from lightning_offload.memory import mapped
 from lightning_offload.memory.disk import Job
 from lightning_offload.memory.host import Host
@@ -66,7 +67,7 @@ class Window:
         self._origins: WeakKeyDictionary[UntypedStorage, Origin] = WeakKeyDictionary()
         self._holds: dict[Station, _Hold] = {}
         self._casts: dict[tuple[int, torch.dtype], Tensor] = {}
-        self._current: Station | None = None
+        self.current: Station | None = None
         self._itineraries: dict[bool, Itinerary[Station]] = {}
         self.first_seen: dict[Station, int] = {}
         self._links: set[Link] = set()
@@ -89,7 +90,7 @@ class Window:
 
     def visit(self, station: Station) -> None:
         """Make a block's weights ready, start on those expected next, and let go of the rest."""
-        if station is self._current:
+        if station is self.current:
             return
         with self._lock:
             self._casts.clear()
@@ -99,7 +100,7 @@ class Window:
             else:
                 with plain_torch():
                     self._slide(station)
-            self._current = station
+            self.current = station
 
     def _slide(self, station: Station) -> None:
         # With an accelerator the disk has to be one block ahead of the link.
@@ -173,7 +174,7 @@ class Window:
             cast = (station.link.buffers if station.link else self._host_casts).take(copy, dtype).copy_(copy)
             self._origins[cast.untyped_storage()] = origin
             # Backward needs a weight again right after it has recomputed the block. Forward is done with it.
-            if torch._C._current_graph_task_id() != -1:
+            if in_backward():
                 self._casts[id(param), dtype] = cast
             return cast
 
@@ -181,9 +182,8 @@ class Window:
         """Tell which weight a tensor is a copy of, or a view of a copy of."""
         return self._origins.get(tensor.untyped_storage())
 
-    def before_host_use(self, tensors: Sequence[Tensor]) -> None:
-        """Let the host write to tensors: no upload may still read them, and no copy may outlive them."""
-        touched = {storage_id(tensor) for tensor in tensors if has_storage(tensor)}
+    def before_host_use(self, touched: set[int]) -> None:
+        """Let the host write to these storages: no upload may still read them, and no copy may outlive them."""
         with self._lock:
             if any(storage_id(param) in touched for hold in self._holds.values() for param in hold.uploads):
                 self.drop_copies()
@@ -199,7 +199,7 @@ class Window:
             for station, hold in self._holds.items():
                 self._drop_uploads(station, hold)
             self._casts.clear()
-            self._current = None
+            self.current = None
             self.drain()
 
     def clear(self) -> None:

@@ -21,8 +21,6 @@ from lightning_offload.planning.sizes import format_size
 
 Job = Future[None]
 
-# Files are sparse on Linux, so their size only bounds how many there are.
-_FILE_SIZE = 1 << 36 if system.LINUX else 1 << 28
 _THREADS = 8
 _REMEDY = "Pass offload_folder= a writable folder on a local disk with enough room, or raise max_memory."
 
@@ -58,11 +56,11 @@ class Disk:
 
     def allocate(self, nbytes: int) -> UntypedStorage:
         self.require(nbytes)
-        alignment = system.HUGE_PAGE if nbytes >= system.HUGE_PAGE // 2 else system.PAGE
+        alignment = _alignment(nbytes)
         try:
             file = self._files.get(alignment)
             if file is None or not file.has_room(nbytes):
-                size = max(_FILE_SIZE, system.round_up(nbytes, alignment))
+                size = max(system.sparse_file_size(), extent(nbytes))
                 file = self._files[alignment] = OffloadFile(self.folder, size, alignment)
             return file.allocate(nbytes)
         except OSError as error:
@@ -119,6 +117,15 @@ class Disk:
         return explained
 
 
+def _alignment(nbytes: int) -> int:
+    return system.HUGE_PAGE if nbytes >= system.HUGE_PAGE // 2 else system.PAGE
+
+
+def extent(nbytes: int) -> int:
+    """Return the disk space that a tensor of this size takes."""
+    return system.round_up(nbytes, _alignment(nbytes))
+
+
 def _transfer(home: Tensor, buffer: Tensor, write: bool) -> Callable[[], None]:
     span = locate(home)
     assert span is not None and isinstance(span.file, OffloadFile)
@@ -146,5 +153,5 @@ def _transfer(home: Tensor, buffer: Tensor, write: bool) -> Callable[[], None]:
 
 
 def _bytes(tensor: Tensor, nbytes: int) -> np.ndarray:
-    offset = tensor.storage_offset() * tensor.element_size()
+    offset = int(tensor.storage_offset()) * tensor.element_size()
     return view_of(tensor.untyped_storage(), torch.uint8, (nbytes,), (1,), offset).numpy()

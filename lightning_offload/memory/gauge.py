@@ -16,7 +16,8 @@ class HostGauge:
     """Watches the resident set. `held` is the part that can't be evicted: the heap, the arena and the libraries.
 
     The user's code may read any mapped tensor at any time, and those pages stay until somebody evicts them. So a
-    thread looks at the resident set, and evicts them all when it passes `ceiling`.
+    thread looks at the resident set, and evicts them all when it passes `ceiling`. If that isn't enough, it makes
+    malloc give back what it has freed.
     """
 
     def __init__(self, ceiling: int) -> None:
@@ -46,8 +47,9 @@ class HostGauge:
         return self._peak_anonymous + self._libraries
 
     def relieve(self) -> None:
-        """Get back under the ceiling if the process is above it. For the thread that runs the user's code."""
-        if self._look().total > self.ceiling:
+        """Evict mapped pages once they fill half the room that is left. For the thread that runs the user's code."""
+        usage = self._look()
+        if 2 * usage.total > self.ceiling + usage.anonymous + self._libraries:
             mapped.evict_all()
             if self.held() > self.ceiling:
                 system.trim_heap()
@@ -79,13 +81,17 @@ class HostGauge:
         return usage
 
     def _watch(self) -> None:
-        pause = 0.0
+        pause, trimmed_to = 0.0, 0
         while not self._stop.wait(pause):
             usage = self._look()
             room = self.ceiling - usage.total
             if room < 0 and usage.total - usage.anonymous - self._libraries > 4 * system.HUGE_PAGE:
                 mapped.unmap_own()
                 self._evicting.release()
+            if usage.anonymous + self._libraries > self.ceiling and usage.anonymous > trimmed_to + 4 * system.HUGE_PAGE:
+                system.trim_heap()
+                trimmed_to = self._look().anonymous
+            trimmed_to = min(trimmed_to, usage.anonymous)
             pause = _SHORTEST_WAIT if self.alert else min(max(room / _BYTES_PER_SECOND, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def _evict(self) -> None:

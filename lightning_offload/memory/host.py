@@ -13,7 +13,7 @@ from lightning_offload.memory import mapped, system
 from lightning_offload.memory.arena import Arena
 from lightning_offload.memory.disk import Disk, Job
 from lightning_offload.memory.meter import Meter
-from lightning_offload.memory.pool import Pool
+from lightning_offload.memory.pool import Pool, few_sizes
 from lightning_offload.memory.tensors import bytes_of, flat, in_order_of, is_aliased, shaped_like
 
 Home = Literal["cpu", "disk"]
@@ -28,7 +28,7 @@ class Host:
         self.meter = Meter()
         self.disk = Disk(folder, self.meter)
         self.arena = Arena(accelerator)
-        self.buffers = Pool(self.arena.buffer)
+        self.buffers = Pool(self.arena.buffer, few_sizes)
         self.chunk = 2 * system.HUGE_PAGE
         self._writes: deque[Job] = deque()
 

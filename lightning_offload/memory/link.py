@@ -32,7 +32,8 @@ class Link:
     def __init__(self, device: torch.device, host: Host) -> None:
         self.device, self._host = device, host
         self._up, self._down = torch.Stream(device), torch.Stream(device)
-        self.buffers = Pool(lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage(), 512)
+        # The device's allocator rounds by itself.
+        self.buffers = Pool(lambda size: torch.empty(size, dtype=torch.uint8, device=device).untyped_storage(), int)
         self._sources: deque[tuple[torch.Event, Tensor]] = deque()
         self._bounced: deque[tuple[torch.Event, int]] = deque()
         self.bounce_limit = 0

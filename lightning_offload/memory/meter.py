@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +32,13 @@ class Meter:
             setattr(self, total, getattr(self, total) + time.perf_counter() - start)
 
 
-def labelled(name: str) -> torch._C._profiler._RecordFunctionFast:
+@contextmanager
+def labelled(name: str) -> Iterator[None]:
     # Unlike record_function this runs no operator, so it costs nothing outside a profile and no mode sees it.
-    return torch._C._profiler._RecordFunctionFast(f"offload::{name}")
+    label = torch._C._profiler._RecordFunctionFast(f"offload::{name}")
+    label.__enter__()
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):  # A profile that has begun meanwhile knows nothing of the label.
+            label.__exit__(None, None, None)

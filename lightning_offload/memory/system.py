@@ -106,6 +106,14 @@ def drop_cache(fd: int, offset: int, nbytes: int, dirty: bool = True) -> None:
     os.posix_fadvise(fd, offset, nbytes, os.POSIX_FADV_DONTNEED)
 
 
+def sparse_file_size() -> int:
+    """Return a size for a file that is filled bit by bit. Where files are sparse it only bounds how many there are."""
+    if not LINUX:
+        return 1 << 28
+    limit, _ = psutil.Process().rlimit(psutil.RLIMIT_FSIZE)
+    return 1 << 36 if limit == psutil.RLIM_INFINITY else min(1 << 36, limit // HUGE_PAGE * HUGE_PAGE)
+
+
 def preallocate(fd: int, offset: int, nbytes: int) -> None:
     """Claim disk space now, because running out of it under a mapping kills the process."""
     if LINUX:

@@ -1,5 +1,6 @@
 """Facts about a tensor's memory."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ def plain_torch() -> Iterator[None]:
         torch.no_grad(),
         torch._C._DisableAutocast(),
         torch._C._DisableFuncTorch(),
+        # Inside a dispatch mode this is off, and a detached tensor would lose its version counter.
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
     ):
         yield
 
@@ -36,7 +39,7 @@ def leaves(tensor: Tensor) -> list[Tensor]:
 def has_storage(tensor: Tensor) -> bool:
     """Tell whether a storage, a shape and strides say all there is to say about the values."""
     return (
-        not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+        not torch.nn.parameter.is_lazy(tensor)
         and torch._C._has_storage(tensor)
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -44,7 +47,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor)
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def users(storage: UntypedStorage) -> int:
@@ -54,6 +57,18 @@ def users(storage: UntypedStorage) -> int:
 
 def is_aliased(tensor: Tensor) -> bool:
     return users(tensor.untyped_storage()) > 1
+
+
+def is_private(tensor: Tensor) -> bool:
+    """Tell whether this tensor is the only way to its memory: there is no alias, and nobody holds the storage."""
+    return not is_aliased(tensor) and _storage_references(tensor) <= _UNHELD
+
+
+def _storage_references(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+_UNHELD = _storage_references(torch.empty(1, device=CPU))
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -65,7 +65,7 @@ def autocast_weights(layout: Layout) -> set[str]:
             tensor = layout.tensors[key]
             if (
                 attr == "weight"
-                and type(module).forward in _AUTOCAST_FORWARDS
+                and inspect.getattr_static(type(module), "forward") in _AUTOCAST_FORWARDS
                 and getattr(module, "padding_mode", "zeros") == "zeros"
                 and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
                 and not is_lazy(tensor)

@@ -33,6 +33,7 @@ from lightning_offload.adapters.deepspeed.native import as_cpu_adam, is_elementw
 from lightning_offload.adapters.deepspeed.nvme_resume import load_nvme_checkpoint
 from lightning_offload.adapters.deepspeed.precision import agreed_precision
 from lightning_offload.adapters.deepspeed.schedulers import point_at
+from lightning_offload.adapters.import_name import repr_with_remedy
 from lightning_offload.memory.budgets import default_budgets
 from lightning_offload.planning.sizes import Place, parse_max_memory
 from lightning_offload.shadow import shadow
@@ -78,6 +79,7 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
     """
 
     strategy_name = "deepspeed_offload"
+    __repr__ = repr_with_remedy
     config: dict[str, Any]
 
     def __init__(

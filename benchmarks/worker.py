@@ -1,0 +1,160 @@
+"""Run one job in this process: `python -m benchmarks.worker JOB_AS_JSON FOLDER`."""
+
+import gc
+import json
+import logging
+import os
+import resource
+import sys
+import time
+import warnings
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import lightning as L
+import psutil
+import torch
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.utils.data import DataLoader
+
+from benchmarks import peers, workloads
+from benchmarks.job import Job, Result
+from lightning_offload import OffloadCallback, OffloadPrecision, OffloadStrategy
+
+
+class Clock(L.Callback):
+    """Marks the start of each step. Work that lags behind one step falls into the next, so nothing escapes."""
+
+    def __init__(self, job: Job):
+        self.job, self.began, self.marks, self.meter = job, time.perf_counter(), [], None
+
+    def mark(self):
+        if self.job.device == "cuda":
+            torch.cuda.synchronize()
+        # The counters take as long as a tiny model's step.
+        io = None if self.job.model == "mlp" else psutil.Process().io_counters()
+        meter = asdict(self.meter) if self.meter and io else {}
+        self.marks.append((time.perf_counter(), io.read_bytes if io else 0, io.write_bytes if io else 0, meter))
+
+    def on_train_batch_start(self, trainer, module, batch, index, *_):
+        owners = [owner for owner in (trainer.strategy, *trainer.callbacks) if hasattr(owner, "engine")]
+        self.meter = owners[0].engine.host.meter if owners else None
+        if index % self.job.accumulate == 0:
+            self.mark()
+
+    on_predict_batch_start = on_train_batch_start
+
+    def result(self) -> Result:
+        steady = self.marks[self.job.warm_up :]
+        step, read, written = (median(b[i] - a[i] for a, b in zip(steady, steady[1:], strict=False)) for i in range(3))
+        first, last = steady[0][3], steady[-1][3]
+        return Result(
+            step=step,
+            read=read,
+            written=written,
+            start_up=self.marks[0][0] - self.began,
+            first_step=self.marks[1][0] - self.marks[0][0],
+            stalls={name: (last[name] - first[name]) / (len(steady) - 1) for name in first},
+        )
+
+
+class FusedAndClipped(MixedPrecision):
+    """Stock Lightning refuses to clip for a fused optimizer, even in bf16 where nothing is scaled."""
+
+    clip_gradients = Precision.clip_gradients
+
+
+def make_trainer(job: Job, folder: Path, callbacks: list, **flags) -> L.Trainer:
+    budgets = {place: size for place, size in (("cpu", job.budget), (0, job.device_budget)) if size}
+    options = {"max_memory": budgets, "offload_folder": folder / "offload", **job.options}
+    accelerator = job.device
+    if job.device == "sim":
+        from tests.sim import SimAccelerator
+
+        accelerator = SimAccelerator()
+    if job.system == "strategy":
+        strategy = OffloadStrategy(**options)
+    elif job.ranks > 1:
+        strategy = "ddp"
+    else:
+        strategy = SingleDeviceStrategy("cpu" if job.device == "cpu" else f"{job.device}:0")
+    if job.system == "callback":
+        callbacks = [OffloadCallback(**options), *callbacks]
+    if job.precision == "16-mixed" and job.system == "strategy":
+        flags["plugins"] = OffloadPrecision("16-mixed")
+    elif job.precision == "16-mixed":
+        flags["plugins"] = FusedAndClipped("16-mixed", job.device, torch.amp.GradScaler(job.device))
+    elif job.precision == "bf16-mixed":
+        flags["plugins"] = (MixedPrecision if job.system == "strategy" else FusedAndClipped)("bf16-mixed", job.device)
+    return L.Trainer(
+        accelerator=accelerator,
+        devices=job.ranks,
+        strategy=strategy,
+        callbacks=callbacks,
+        gradient_clip_val=1.0,
+        accumulate_grad_batches=job.accumulate,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        **flags,
+    )
+
+
+def run_lightning(job: Job, folder: Path, make_model, data: list) -> Result:
+    clock, phases = Clock(job), {}
+    module, loader = workloads.Module(job, make_model), DataLoader(data, batch_size=None)
+    trainer = make_trainer(job, folder, [clock], max_epochs=1)
+    (trainer.predict if job.task == "predict" else trainer.fit)(module, loader)
+    result = replace(clock.result(), loss=float(module.loss), parameters=sum(p.numel() for p in module.parameters()))
+    if job.lifecycle:
+        few = DataLoader(data[:4], batch_size=None)
+        phases["save"] = _timed(trainer.save_checkpoint, folder / "last.ckpt")
+        phases["validate"] = _timed(trainer.validate, module, few, verbose=False)
+        del trainer, module
+        gc.collect()
+        clock = Clock(job)
+        trainer = make_trainer(job, folder, [clock], max_epochs=2, limit_train_batches=1)
+        trainer.fit(workloads.Module(job, make_model), few, ckpt_path=folder / "last.ckpt")
+        phases["resume"] = clock.marks[0][0] - clock.began
+    return replace(result, phases=phases)
+
+
+def _timed(action, *args, **kwargs) -> float:
+    start = time.perf_counter()
+    action(*args, **kwargs)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    job, folder = Job(**json.loads(sys.argv[1])), Path(sys.argv[2])
+    warnings.simplefilter("ignore")
+    if not os.environ.get("BENCHMARK_VERBOSE"):
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    weights = None if job.task == "fit" else folder.parent / f"weights-{job.model}"
+    if job.system == "save":
+        workloads.build(replace(job, task="predict")).save_pretrained(weights)
+        return
+    workloads.build(Job("stock", "mlp" if job.model == "mlp" else "toy", task=job.task))  # Imports aren't start-up.
+    make_model = partial(workloads.build, job, weights)
+    data = workloads.batches(job, (job.warm_up + job.steps + 1) * job.accumulate)
+    if job.system in peers.LOOPS:
+        clock = Clock(job)
+        loss, parameters = peers.LOOPS[job.system](job, folder / "offload", make_model, data, clock.mark)
+        result = replace(clock.result(), loss=loss, parameters=parameters)
+    else:
+        result = run_lightning(job, folder, make_model, data)
+    result.peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    result.peak_device = 0 if job.device == "cpu" else torch.accelerator.max_memory_reserved(0)
+    files = (each for each in psutil.Process().memory_maps() if each.path.startswith("/"))
+    result.libraries = sum(each.rss - each.anonymous for each in files if str(folder.parent) not in each.path)
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        (folder / "result.json").write_text(json.dumps(asdict(result)))
+
+
+if __name__ == "__main__":
+    main()
