@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_offload import OffloadStrategy
 
-WIDTH, DEPTH, TOKENS, WARM_UP = 1024, 8, 256, 4
+WIDTH, DEPTH, TOKENS, WARM_UP = 1024, 6, 128, 5
 # The rows of the picture from the top: the range's name, and its colour.
 ROWS = {
     "forward": "tab:blue",
@@ -47,21 +47,9 @@ class Model(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-class OneStep(L.Callback):
-    def __init__(self) -> None:
-        all_threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-        self.profile = profile(activities=[ProfilerActivity.CPU], experimental_config=all_threads)
-
-    def on_train_batch_start(self, trainer: L.Trainer, *args: object) -> None:
-        if trainer.global_step == WARM_UP:
-            self.profile.start()
-        elif trainer.global_step == WARM_UP + 1:
-            self.profile.stop()
-
-
 def draw(events: list, output: Path) -> None:
-    ranges = [(event.name, event.time_range) for event in events if event.name in ROWS]
-    zero = min(span.start for _, span in ranges)
+    zero, end = sorted(event.time_range.start for event in events if event.name == "forward")[WARM_UP:]
+    ranges = [(event.name, event.time_range) for event in events if zero <= event.time_range.start < end]
     figure, axes = plt.subplots(figsize=(10, 3), layout="constrained")
     for row, (name, colour) in enumerate(ROWS.items()):
         bars = [((span.start - zero) / 1e3, span.elapsed_us() / 1e3) for each, span in ranges if each == name]
@@ -80,9 +68,10 @@ if __name__ == "__main__":
     parser.add_argument("--output", type=Path, default="timeline.png")
     args = parser.parse_args()
 
-    step = OneStep()
+    all_threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         strategy = OffloadStrategy(device_map={"": "disk"}, offload_folder=folder)
-        trainer = L.Trainer(accelerator="cpu", strategy=strategy, callbacks=[step], max_epochs=1, barebones=True)
-        trainer.fit(Model(), DataLoader(torch.randn(WARM_UP + 2, TOKENS, WIDTH)))
-    draw(step.profile.events(), args.output)
+        trainer = L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=1, barebones=True)
+        with profile(activities=[ProfilerActivity.CPU], experimental_config=all_threads) as trace:
+            trainer.fit(Model(), DataLoader(torch.randn(WARM_UP + 2, TOKENS, WIDTH)))
+    draw(trace.events(), args.output)

@@ -32,8 +32,8 @@ class OffloadCallback(Callback):
 
     def __init__(
         self,
-        device_map: str | Mapping[str, int | str] = "auto",
-        max_memory: Mapping[int | str, int | str] | None = None,
+        device_map: str | int | Mapping[str, int | str] = "auto",
+        max_memory: Mapping[int | str, int | float | str] | None = None,
         offload_folder: str | Path | None = None,
         no_split_module_classes: list[str] | None = None,
         activations: str = "auto",
@@ -44,7 +44,7 @@ class OffloadCallback(Callback):
     @property
     def plan(self) -> Plan | None:
         """The plan in force, or that of the last run."""
-        return self.engine and self.engine.plan
+        return None if self.engine is None else self.engine.plan
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning(self, trainer)

@@ -47,7 +47,7 @@ class OffloadMonitor(Callback):
         engine = next((engine for engine in engines if isinstance(engine, Engine)), None)
         if engine is None:
             rank_zero_warn("OffloadMonitor has nothing to watch. Use it with OffloadStrategy or OffloadCallback.")
-        self._run = engine and _Run(trainer, engine)
+        self._run = None if engine is None else _Run(trainer, engine)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         if self._run:
@@ -205,12 +205,12 @@ class _LossScale:
             self.collect(wait=False)
 
     def collect(self, wait: bool) -> None:
+        if wait and self._copies and (last := self._copies[-1][1]) is not None:
+            last.synchronize()
         while self._copies:
             copy, event = self._copies[0]
             if event is not None and not event.query():
-                if not wait:
-                    return
-                event.synchronize()
+                return
             self._copies.popleft()
             self._skipped += copy.item() < self._scale
             self._scale = copy.item()

@@ -1,5 +1,6 @@
 import json
 import pickle
+from contextlib import ExitStack
 from pathlib import Path
 
 import lightning as L
@@ -12,6 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning_offload import OffloadMonitor, plan
 from lightning_offload.adapters import advice
 from lightning_offload.engine.settings import Settings
+from lightning_offload.memory.meter import labelled
 from tests import parity, sim
 from tests.interfaces.conftest import ROOT, python
 from tests.models import Regressor, stack
@@ -103,6 +105,11 @@ def test_transfers_and_steps_are_named_in_a_profile():
         parity.Placement.named("device_disk").offloaded(max_steps=2).fit(Regressor())
     expected = {"optimizer", "to_device", "to_host", "disk_read", "disk_write"}
     assert {f"offload::{name}" for name in expected} <= {event.name for event in profile.events()}
+
+
+def test_a_profile_may_start_while_a_transfer_runs():
+    with ExitStack() as profiling, labelled("disk_write"):
+        profiling.enter_context(torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]))
 
 
 RANKS = """

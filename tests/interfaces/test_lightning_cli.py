@@ -32,12 +32,13 @@ def build(monkeypatch, text, *args):
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_a_shipped_config_trains_and_so_does_its_printed_form(example, tiny_model, config):
     # This process holds more than the shipped budgets, which are meant for one that only trains.
-    Path("shipped.yaml").write_text(re.sub(r"cpu: \dGiB", "cpu: 64GiB", config.read_text()))
+    text = re.sub(r"cpu: \dGiB", "cpu: 64GiB", config.read_text())
     flags = [f"--model.name={tiny_model}", "--data.length=8", "--trainer.max_steps=2", "--trainer.limit_val_batches=1"]
     if config.stem == "balanced" and not parity.ON_CUDA:
-        flags.append("--trainer.accelerator=tests.sim.SimAccelerator")
+        text = text.replace("accelerator: gpu", "accelerator: {class_path: tests.sim.SimAccelerator}")
     elif config.stem == "balanced" and parity.DEVICE_COUNT < 2:
         pytest.skip("needs two GPUs")
+    Path("shipped.yaml").write_text(text)
     Path("printed.yaml").write_text(example("train.py", "fit", "--config=shipped.yaml", *flags, "--print_config"))
     example("train.py", "fit", "--config=shipped.yaml", *flags)
     example("train.py", "fit", "--config=printed.yaml")
