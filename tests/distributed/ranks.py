@@ -33,7 +33,7 @@ def launch(count, function, *args):
         return [children.exit_code(process) for process in ranks]
 
 
-def trainer(where, count=2, find_unused=False, **flags):
+def trainer(where, count=2, find_unused=False, max_memory=None, **flags):
     """`where` is a key of MAPS, or "stock" for DistributedDataParallel on the CPU."""
     accelerator = "cpu"
     if where == "stock":
@@ -45,7 +45,7 @@ def trainer(where, count=2, find_unused=False, **flags):
             else "auto"
         )
     else:
-        strategy = OffloadStrategy(MAPS[where], devices_per_replica=1)
+        strategy = OffloadStrategy(MAPS[where], max_memory, devices_per_replica=1)
         if where.startswith("device"):
             accelerator = "cuda" if parity.ON_CUDA else sim.SimAccelerator()
     defaults = {"logger": parity.Log(), "log_every_n_steps": 1, "num_sanity_val_steps": 0, "max_epochs": 2}

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import resource
 import signal
 import threading
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -53,6 +55,19 @@ def _watch_reductions(rank, where):
 @pytest.mark.parametrize("where", ["resident", "disk"] + ["device"] * (parity.DEVICE_COUNT > 1))
 def test_bounded_batches_leave_during_the_last_backward_of_a_window(where):
     assert ranks.launch(2, _watch_reductions, where) == [0, 0]
+
+
+def _train_within_budget(rank):
+    module = Regressor(partial(stack, 12, 1024, hidden=1024), data=partial(loader, batches=8, width=1024))
+    budget = psutil.Process().memory_info().rss + (200 << 20)  # Gradients and AdamW's state alone take 300 MiB.
+    trainer = ranks.trainer("resident", max_memory={"cpu": budget}, max_epochs=1, gradient_clip_val=1.0)
+    trainer.fit(module)
+    assert trainer.strategy.engine.host.meter.disk_written
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 <= budget
+
+
+def test_each_rank_keeps_its_budget():
+    assert ranks.launch(2, _train_within_budget) == [0, 0]
 
 
 def _save(rank, count):

@@ -1,7 +1,11 @@
 """Signals and exceptions at awkward moments leave a whole number of steps, and the original error."""
 
+import itertools
+import os
+import random
 import signal
-from contextlib import contextmanager
+import sys
+from contextlib import contextmanager, suppress
 from functools import partial
 from unittest import mock
 
@@ -10,6 +14,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+import lightning_offload
 from lightning_offload.engine import guards, twins
 from lightning_offload.memory.disk import Disk
 from tests import parity, sim
@@ -118,3 +123,43 @@ def _save_from_handler(where, moment):
 @pytest.mark.parametrize("moment", ["forward", "backward", "first_update", "late_update", "write"])
 def test_checkpoint_from_a_signal_handler(where, moment):
     children.run(_save_from_handler, where, moment)
+
+
+def _fit_with(action, call, trainer, module):
+    """Run `action` as the engine makes that call, counted from the third step's start. Return the count of calls."""
+    calls, package = itertools.count(), os.path.dirname(lightning_offload.__file__)
+
+    def profile(frame, event, argument):
+        if event == "call" and frame.f_code.co_filename.startswith(package) and next(calls) == call:
+            action()
+
+    module.on_train_batch_start = lambda *args: sys.setprofile(profile if module.global_step in (2, 3) else None)
+    try:
+        trainer.fit(module)
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+def _signal_anywhere(saves):
+    total = _fit_with(None, None, workload.offloaded(), workload.Large())
+    for call in random.Random(0).sample(range(int(0.8 * total)), 10):
+        module, trainer = workload.Large(), workload.offloaded()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGUSR1, lambda *args, trainer=trainer: trainer.save_checkpoint("requeue.ckpt"))
+        action = partial(signal.raise_signal, signal.SIGUSR1 if saves else signal.SIGINT)
+        swallowed = []  # Python drops an exception that is raised in a finalizer, also Ctrl-C's.
+        with suppress(SystemExit), mock.patch.object(sys, "unraisablehook", swallowed.append):
+            _fit_with(action, call, trainer, module)
+        assert trainer.interrupted == (not saves and not swallowed)
+        steps = workload.assert_whole(*workload.state(trainer, module))
+        if saves:
+            assert workload.assert_whole_checkpoint("requeue.ckpt") < steps == workload.STEPS
+            os.unlink("requeue.ckpt")
+        workload.assert_nothing_left()
+        assert not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.parametrize("saves", [False, True], ids=["ctrl_c", "requeue"])
+def test_signal_at_random_calls_of_the_engine(saves):
+    children.run(_signal_anywhere, saves)
