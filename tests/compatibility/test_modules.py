@@ -273,8 +273,11 @@ def test_clipping_over_mixed_homes(placement, flags, base):
     check(regressor(base=base), mixed(placement, "net.0", "net.1"), **flags)
 
 
-def test_tied_weights_in_different_homes(placement):
-    _, module = check(regressor(tied), mixed(placement, "net.1", "net.0"))
+@pytest.mark.parametrize("head", ["", "net.4"], ids=["default", "net.4"])
+def test_tied_weights_in_different_homes(placement, head):
+    placement = mixed(placement, "net.1", "net.0")
+    placement.options["device_map"][head] = "disk"
+    _, module = check(regressor(tied), placement)
     assert module.net[0].weight is module.net[-1].weight
 
 
