@@ -85,6 +85,20 @@ def test_it_adds_no_wait_for_the_device(name):
     assert waits[True, 6] - waits[True, 2] == waits[False, 6] - waits[False, 2] > 0
 
 
+@pytest.mark.skipif(parity.ON_CUDA, reason="reads the simulator's trace")
+def test_its_own_hook_never_blocks():
+    issued = []
+
+    class Traced(OffloadMonitor):
+        def on_train_batch_end(self, *args):
+            with sim.trace() as events:
+                super().on_train_batch_end(*args)
+            issued.extend(events)
+
+    parity.Placement.named("device-callback").offloaded("16-mixed", [Traced()], max_steps=3).fit(Overflowing())
+    assert issued and not [event for event in issued if event.blocking]
+
+
 def test_it_writes_to_a_stock_logger_and_needs_none():
     for logger in (CSVLogger("."), False):
         monitor = OffloadMonitor()

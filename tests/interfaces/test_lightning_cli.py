@@ -30,12 +30,14 @@ def build(monkeypatch, text, *args):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
-def test_a_shipped_config_trains_and_so_does_its_printed_form(example, tiny_model, config):
+def test_a_shipped_config_trains_and_so_does_its_printed_form(example, monkeypatch, tiny_model, config):
     # This process holds more than the shipped budgets, which are meant for one that only trains.
     text = re.sub(r"cpu: \dGiB", "cpu: 64GiB", config.read_text())
     flags = [f"--model.name={tiny_model}", "--data.length=8", "--trainer.max_steps=2", "--trainer.limit_val_batches=1"]
     if config.stem == "balanced" and not parity.ON_CUDA:
         text = text.replace("accelerator: gpu", "accelerator: {class_path: tests.sim.SimAccelerator}")
+        # With the `kernels` package installed, transformers refuses to switch modes on a device it doesn't know.
+        monkeypatch.setattr("transformers.PreTrainedModel.train", torch.nn.Module.train)
     elif config.stem == "balanced" and parity.DEVICE_COUNT < 2:
         pytest.skip("needs two GPUs")
     Path("shipped.yaml").write_text(text)
