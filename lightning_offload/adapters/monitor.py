@@ -100,7 +100,7 @@ class _Run:
     """What the monitor knows of one fit."""
 
     def __init__(self, trainer: Trainer, engine: Engine) -> None:
-        self.engine, self.ledger, self.scale = engine, _Ledger(engine), _LossScale(trainer)
+        self.engine, self.ledger, self.scale = engine, _Ledger(engine), _LossScale(trainer, engine)
         self.steps, self._global_step = 0, trainer.global_step
         self._logged_steps, self._logged_totals = 0, self.ledger.totals.copy()
         self._ranks = _AcrossRanks(len(_BYTES), len(_SECONDS) + len(engine.governor.gauges), trainer.world_size > 1)
@@ -189,8 +189,8 @@ class _AcrossRanks(Metric):
 class _LossScale:
     """Follows the loss scale without waiting for a device."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._plugin = trainer.precision_plugin
+    def __init__(self, trainer: Trainer, engine: Engine) -> None:
+        self._plugin, self._pinned = trainer.precision_plugin, engine.host.buffers
         scaler = getattr(self._plugin, "scaler", None)
         self._stock = scaler if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled() else None
         self._scale, self._skipped = self._stock.get_scale() if self._stock else 1.0, 0
@@ -199,7 +199,7 @@ class _LossScale:
     def note(self) -> None:
         """After a step. torch's scaler keeps its scale on the device, and lowers it exactly when it skips."""
         if self._stock and (scale := self._stock._get_scale_async()) is not None:
-            copy = torch.empty((), device="cpu", pin_memory=not scale.is_cpu).copy_(scale, non_blocking=True)
+            copy = self._pinned.take(scale).copy_(scale, non_blocking=True)
             event = None if scale.is_cpu else torch.accelerator.current_stream(scale.device).record_event()
             self._copies.append((copy, event))
             self.collect(wait=False)
