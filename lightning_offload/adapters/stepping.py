@@ -33,6 +33,7 @@ def stepping(engine: Engine, optimizer: Optimizer, may_lag: Callable[[], bool]) 
         return loss
 
     @functools.wraps(getattr(stock, "__func__", stock))
+    @torch._disable_dynamo
     def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         if not plain or args or kwargs or not twins.is_elementwise(optimizer):
             return engine.step_opaque(functools.partial(stock, *args, **kwargs), closure)

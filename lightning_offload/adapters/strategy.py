@@ -54,8 +54,8 @@ class OffloadStrategy(ReplicaStrategy):
 
     def __init__(
         self,
-        device_map: str | Mapping[str, int | str] = "auto",
-        max_memory: Mapping[int | str, int | str] | None = None,
+        device_map: str | int | Mapping[str, int | str] = "auto",
+        max_memory: Mapping[int | str, int | float | str] | None = None,
         offload_folder: str | Path | None = None,
         no_split_module_classes: list[str] | None = None,
         devices_per_replica: int | None = None,

@@ -16,6 +16,8 @@ from lightning_offload.engine.staging import Staging
 from lightning_offload.engine.window import Origin, Station, Window
 from lightning_offload.shadow import shadow
 
+_NOT_INLINE = -1  # The id of no hook.
+
 
 class _Interceptor:
     """Sits where `Module.compile` puts its function: around the module's hooks, which may compute with its weights."""
@@ -24,6 +26,7 @@ class _Interceptor:
         self._run, self.station, self.module = run, station, module
         self.compiled = module._compiled_call_impl
 
+    @torch._disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self, args, kwargs)
 
@@ -52,10 +55,11 @@ class Calls:
     def intercept(self, stations: Sequence[Station], layers: bool = False) -> None:
         """Run these blocks through the engine from now on, and no others."""
         for module, interceptor in self._interceptors.items():
+            vars(module).get("_forward_hooks_with_kwargs", {}).pop(_NOT_INLINE, None)
             if vars(module).get("_compiled_call_impl") is interceptor:
-                del module._compiled_call_impl
+                del vars(module)["_compiled_call_impl"]
                 if interceptor.compiled is not None:
-                    module._compiled_call_impl = interceptor.compiled
+                    vars(module)["_compiled_call_impl"] = interceptor.compiled
         self._interceptors = {}
         modules = {owner: station for station in stations for owner in station.owners if layers}
         for module, station in (modules | {station.module: station for station in stations}).items():
@@ -63,7 +67,12 @@ class Calls:
                 raise RuntimeError(
                     "Another Trainer is offloading this model right now. Let it finish, or give this one a copy."
                 )
-            module._compiled_call_impl = self._interceptors[module] = _Interceptor(self._run, station, module)
+            self._interceptors[module] = _Interceptor(self._run, station, module)
+            vars(module)["_compiled_call_impl"] = self._interceptors[module]
+        for station in stations if layers else ():
+            # torch.compile goes straight to the forward of a module without hooks. This makes it call the module, and
+            # so break its graph there. A block that was compiled by itself stays compiled.
+            vars(station.module).get("_forward_hooks_with_kwargs", {})[_NOT_INLINE] = True
 
     def _run(self, called: _Interceptor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         station, module = called.station, called.module
@@ -83,7 +92,7 @@ class Calls:
                 kwargs = {name: _to_device(value, station.device) for name, value in kwargs.items()}
                 if station.moves:
                     with torch._C.DisableTorchFunction():
-                        self._stage(station, owners, stack, watch=called.compiled is None)
+                        self._stage(station, owners, stack, watch=not (called.compiled or "_orig_mod" in module._modules))
             # The block's own weights are current now, and the mode would slow each of its operators.
             if not station.encloses and self._readers.switch(False):
                 stack.callback(self._readers.switch, True)

@@ -124,7 +124,8 @@ class Crossing(TorchFunctionMode):
             func, kwargs["grad_tensors"] = torch.autograd.backward, kwargs.pop("gradient", None)
         ends = 2 if func is torch.autograd.grad else 1
         if kwargs.get("materialize_grads") or not all(
-            tensor.requires_grad for tensor in operands([args[:ends], kwargs.get("inputs")])
+            tensor.requires_grad and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            for tensor in operands([args[:ends], kwargs.get("inputs")])
         ):
             return func(*args, **kwargs)
         args[:ends], kwargs["inputs"] = tree_map_only(Tensor, get_gradient_edge, (args[:ends], kwargs.get("inputs")))

@@ -213,6 +213,7 @@ class Gradients(GradientMath):
 
     # The user's view
 
+    @torch._disable_dynamo
     def reveal(self, param: Tensor) -> None:
         if param not in self._held and param not in self._in_flight:
             return

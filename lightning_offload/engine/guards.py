@@ -103,6 +103,7 @@ class OffloadedParameter(nn.Parameter):
         return detached
 
 
+@torch._disable_dynamo
 def _catch_up_first(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if func not in METADATA and catch_up(torch.utils._pytree.tree_leaves((args, kwargs))):
@@ -183,8 +184,7 @@ class Readers(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def switch(self, on: bool) -> bool:
-        """Go on or off, wherever in the stack, and return the former state. With nothing to guard it stays off."""
-        on = on and bool(_UPDATES)
+        """Go on or off, wherever in the stack, and return the former state."""
         depth = torch._C._len_torch_dispatch_stack()
         was_on = any(torch._C._get_dispatch_stack_at(index) is self for index in range(depth))
         if on != was_on:

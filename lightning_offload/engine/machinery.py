@@ -150,12 +150,13 @@ class Machinery:
             link.bounce_limit = 2 * largest
 
     def _catch_up(self) -> None:
+        # Only between the user's steps: a context such as a compiled function's puts back the dispatch state it found.
         self._readers.switch(False)
         self._updates.finish()
 
     def quiesce(self) -> None:
         """Finish all that is on its way."""
-        self._catch_up()
+        self._updates.finish()
         self.gradients.flush()
         self.window.clear()
 
@@ -183,7 +184,7 @@ class Machinery:
         self.window.clear()
         self._stepper.step(optimizer, self._seats, may_lag)
         self.gradients.stepped()
-        self._readers.switch(True)
+        self._readers.switch(self._updates.lagging)
 
     @property
     def failure(self) -> BaseException | None:
@@ -206,6 +207,7 @@ class Machinery:
             self._crossing.prefers_host = False
 
     def close(self) -> None:
+        self._readers.switch(False)
         self._crossing.switch(False)
         self._calls.intercept([])
         self.active = self.intercepting = False

@@ -73,7 +73,9 @@ class _Watched(Tensor):
         self.requires_grad_(value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
-        self.param.requires_grad_(requires_grad)
+        param = self.param.requires_grad_(requires_grad)
+        if requires_grad and not super().requires_grad:  # It was made from a frozen parameter, without a link to it.
+            super().requires_grad_().register_hook(lambda grad: param.backward(grad.cpu()))
         return self
 
     @property

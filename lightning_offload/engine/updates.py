@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -69,6 +70,10 @@ class Updates:
         self._unfinished: set[Update] = set()
         self.failure: BaseException | None = None
 
+    @property
+    def lagging(self) -> bool:
+        return bool(self._unfinished)
+
     def add(self, update: Update) -> None:
         """Queue an update. If it has `guarded` tensors, their first use finishes it."""
         if update.guarded:
@@ -84,12 +89,15 @@ class Updates:
         for start in range(0, numel, length):
             stop = min(start + length, numel)
             sizes = ((stop - start) * update.arrays[name].element_size() for name in update.on_disk)
-            self._queued.append(_Piece(update, slice(start, stop), sum(map(self._host.buffers.size_for, sizes))))
+            # Small buffers count for more than they take, or thousands would be in flight at once.
+            nbytes = sum(max(self._host.buffers.size_for(size), self._host.chunk // 2) for size in sizes)
+            self._queued.append(_Piece(update, slice(start, stop), nbytes))
             update.to_compute += 1
         update.to_write = update.to_compute
         self._unfinished.add(update)
         guards.await_update(update.guarded, partial(self.finish, update))
 
+    @torch._disable_dynamo
     def finish(self, update: Update | None = None) -> None:
         """Complete one update, or all."""
         while self._unfinished if update is None else update.to_write:

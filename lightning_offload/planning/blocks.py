@@ -9,6 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
@@ -113,8 +114,10 @@ class _Splitter:
 
     def _is_whole(self, name: str, module: nn.Module, repeated: bool) -> bool:
         # A LightningModule's steps often call its children and never the module itself.
-        if name and self._is_leaf(module):
+        if name and (isinstance(module, ScriptModule) or self._is_leaf(module)):
             return True
+        if (compiled := module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None) is not None:
+            return self._is_whole(f"{name}._orig_mod", compiled, repeated)  # The wrapper of torch.compile.
         no_split = any(cls in self._no_split or cls.__name__ in self._no_split for cls in type(module).__mro__)
         if not no_split and not (repeated and not self._has_repeats(module)):
             return False

@@ -36,7 +36,7 @@ def fit_device(
     def needs(kept: Sequence[Item]) -> int:
         streamed = keys.difference(key for key, _ in kept)
         weights, grads = (inventory.per_block(streamed, part, blocks) for part in ("weight", "grad"))
-        return working.compute(weights, grads, pace)
+        return working.compute(weights, grads, pace, accelerator=True)
 
     if mapped is None:
         return _fit(inventory, [], items, room, needs)

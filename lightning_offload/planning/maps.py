@@ -33,14 +33,11 @@ def resolve(device_map: Mapping[str, Place], names: Mapping[str, Sequence[str]])
     """Return the place of each tensor that the map covers. `names` lists all the names of each."""
     places: dict[str, Place] = {}
     for key, aliases in names.items():
-        entries = {entry: alias for alias in aliases if (entry := entry_for(alias, device_map)) is not None}
+        entries = dict.fromkeys(entry for alias in aliases if (entry := entry_for(alias, device_map)) is not None)
         if len(entries) > 1:
             entries.pop("", None)  # A tied tensor follows the name that has an entry of its own.
-        if len({device_map[entry] for entry in entries}) > 1:
-            conflict = " and ".join(f"{alias!r} on {device_map[entry]!r}" for entry, alias in entries.items())
-            raise ValueError(f"device_map puts {conflict}, but they are one tied tensor. Give them the same place.")
-        if entries:
-            places[key] = device_map[next(iter(entries))]
+        if entries:  # Given several places, it takes the fastest.
+            places[key] = min((device_map[entry] for entry in entries), key=lambda to: (to == "disk", to == "cpu"))
     return places
 
 

@@ -22,9 +22,12 @@ class Pace(NamedTuple):
 PACES = (Pace(2, 4 * MIB), Pace(1, 4 * MIB), Pace(1, 2 * MIB), Pace(0, 2 * MIB))
 
 
-def compute(weights: Sequence[int], grads: Sequence[int], pace: Pace) -> int:
-    """Where blocks run: the weights of the running block and of those fetched ahead, and one block's gradients."""
-    return _largest_run(weights, 1 + pace.lookahead) + _largest_run(grads, 1)
+def compute(weights: Sequence[int], grads: Sequence[int], pace: Pace, accelerator: bool = False) -> int:
+    """Where blocks run: the weights of the running block and of those fetched ahead, and one block's gradients.
+
+    On an accelerator the gradients of the block before are still leaving.
+    """
+    return _largest_run(weights, 1 + pace.lookahead) + _largest_run(grads, 1 + accelerator)
 
 
 def relay(streamed: Sequence[int], on_disk: Sequence[int], pace: Pace) -> int:

@@ -216,7 +216,6 @@ def test_a_number_means_ram_when_the_cpu_computes():
     [
         ({"": 2}, "on device 2, but this run has only"),
         ({"0": 0}, "'1.bias' no place"),
-        ({"0": 0, "1": "cpu"}, "one tied tensor"),
         ({"": 0, "1.bias": 1}, "used together"),
     ],
 )
