@@ -92,7 +92,9 @@ class Calls:
                 kwargs = {name: _to_device(value, station.device) for name, value in kwargs.items()}
                 if station.moves:
                     with torch._C.DisableTorchFunction():
-                        self._stage(station, owners, stack, watch=not (called.compiled or "_orig_mod" in module._modules))
+                        self._stage(
+                            station, owners, stack, watch=not (called.compiled or "_orig_mod" in module._modules)
+                        )
             # The block's own weights are current now, and the mode would slow each of its operators.
             if not station.encloses and self._readers.switch(False):
                 stack.callback(self._readers.switch, True)

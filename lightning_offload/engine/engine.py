@@ -18,6 +18,7 @@ from lightning_offload.engine.residency import Progress
 from lightning_offload.engine.settings import Settings
 from lightning_offload.engine.signals import uninterrupted
 from lightning_offload.memory import mapped, system
+from lightning_offload.memory.heap import trim_heap
 from lightning_offload.memory.host import Host
 from lightning_offload.memory.spill import Spill
 from lightning_offload.memory.tensors import leaves, plain_torch
@@ -221,7 +222,7 @@ class Engine:
         coming = self.parts.window.peak_mapped_bytes + (0 if self._warm else self._unallocated)
         if gauge.held() + coming <= gauge.ceiling:
             return
-        system.trim_heap()
+        trim_heap()
         excess = gauge.held() + coming - gauge.ceiling
         if excess > 0:
             excess = activations.shrink("cpu", excess)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from lightning_offload.engine.activations import Activations
 from lightning_offload.engine.settings import Settings
 from lightning_offload.engine.window import Window
-from lightning_offload.memory import system
 from lightning_offload.memory.budgets import default_budgets
 from lightning_offload.memory.gauge import DeviceGauge, HostGauge
+from lightning_offload.memory.heap import trim_heap
 from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import MIB, BudgetError, Place
 
@@ -47,7 +47,7 @@ class Governor:
         return self.budgets[place] - 2 * self._margins[place] // 3
 
     def measure_base(self, resident: Mapping[Place, int]) -> None:
-        system.trim_heap()
+        trim_heap()
         self.host.calibrate()
         for place, gauge in self.gauges.items():
             self._base[place] = max(0, gauge.held() - resident[place])

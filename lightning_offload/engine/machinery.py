@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from lightning_offload.engine.staging import Staging
 from lightning_offload.engine.stepper import Seat, Stepper
 from lightning_offload.engine.updates import Updates
 from lightning_offload.engine.window import Station, Window
+from lightning_offload.memory.heap import merging_free_blocks
 from lightning_offload.memory.host import Host
 from lightning_offload.memory.link import Link
 from lightning_offload.memory.tensors import CPU, has_storage, is_dense, plain_torch
@@ -27,6 +28,7 @@ from lightning_offload.planning import working
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import MIB
+from lightning_offload.shadow import shadow
 
 # A resident tensor under this size is best left to torch.
 _SMALL = MIB
@@ -61,6 +63,7 @@ class Machinery:
         self._crossing = Crossing(self.window, staging, self._calls)
         self._stations: dict[nn.Module, Station] = {}
         self._seats: dict[Tensor, Seat] = {}
+        self._lean_heap = ExitStack()
         self.active = self.intercepting = False
 
     def kept_gradients(self, plan: Plan, layout: Layout) -> set[str]:
@@ -116,6 +119,9 @@ class Machinery:
                     if tensors[key].is_cpu:
                         streamed.setdefault(tensors[key], stations[block.module])
             self._crossing.arrange(streamed)
+        self._lean_heap.close()
+        if plan.offloads or not self.activations.is_idle():
+            self._lean_heap.enter_context(merging_free_blocks())
         self.intercepting = self.active or watch or not self.activations.is_idle()
         self._calls.intercept(list(stations.values()) if self.intercepting else [], layers=plan.offloads)
         self._crossing.switch(self.active and bool(self.links))
@@ -166,7 +172,8 @@ class Machinery:
             self._catch_up()
         self.window.begin_pass(training)
         try:
-            yield
+            with shadow(self._governor.host, "in_step", True):
+                yield
         finally:
             self.window.drain()
 
@@ -174,7 +181,8 @@ class Machinery:
     def backward(self) -> Iterator[None]:
         self._catch_up()
         try:
-            yield
+            with shadow(self._governor.host, "in_step", True):
+                yield
         finally:
             self.window.drop_copies()
             self.gradients.flush()
@@ -210,6 +218,7 @@ class Machinery:
         self._readers.switch(False)
         self._crossing.switch(False)
         self._calls.intercept([])
+        self._lean_heap.close()
         self.active = self.intercepting = False
         try:
             self.quiesce()

@@ -15,6 +15,7 @@ from lightning_offload.engine.gradients import Gradients
 from lightning_offload.engine.stash import place_of
 from lightning_offload.memory import mapped, system
 from lightning_offload.memory.disk import extent
+from lightning_offload.memory.heap import trim_heap
 from lightning_offload.memory.host import Home, Host, home_of, is_borrowed
 from lightning_offload.memory.tensors import CPU, has_storage, leaves
 from lightning_offload.planning.blocks import Layout
@@ -97,7 +98,7 @@ class Residency:
         ]
         for place, batch in self._progress("Placing the model", sized):
             self._move(batch, place)
-            system.trim_heap()
+            trim_heap()
         for param, grad in grads.items():
             guards.set_real_grad(param, grad.to(param.device))
         for optimizer in optimizers if crossing or counters else ():

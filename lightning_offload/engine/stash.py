@@ -117,7 +117,7 @@ class Stash:
         if self.place == "disk":
             self._host.flush()
             buffer = self._host.buffers.take(self._data)
-            self._jobs = [self._host.disk.read(self._data, buffer)]
+            self._jobs = [self._host.disk.read((self._data, buffer))]
             self._settle(buffer, "cpu")
         elif self._link and self._data.is_cpu:
             self.land()

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from lightning_offload.engine import guards, twins
 from lightning_offload.engine.gradients import Held
 from lightning_offload.engine.signals import uninterrupted
-from lightning_offload.memory import system
 from lightning_offload.memory.disk import Job
-from lightning_offload.memory.host import Home, Host, is_direct
+from lightning_offload.memory.host import Home, Host, home_of, is_direct
+from lightning_offload.memory.pool import Pool
 from lightning_offload.memory.tensors import flat, is_aliased, plain_torch
 
 # Keys beside those of the optimizer's state.
@@ -38,6 +38,7 @@ class Update:
     arrays: dict[str, Tensor] = field(default_factory=dict)
     made: dict[str, Tensor] = field(default_factory=dict)
     on_disk: set[str] = field(default_factory=set)
+    mapped: set[str] = field(default_factory=set)
     to_compute: int = 0
     to_write: int = 0
 
@@ -47,7 +48,7 @@ class _Piece:
     update: Update
     part: slice
     nbytes: int  # Of the buffers that it needs.
-    buffers: dict[str, Tensor] = field(default_factory=dict)
+    buffers: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # Each with the part that it stands for.
     jobs: list[Job] = field(default_factory=list)
 
     @property
@@ -63,6 +64,7 @@ class Updates:
     def __init__(self, host: Host, lock: threading.RLock) -> None:
         self._host, self._lock = host, lock
         self.buffer_limit = 0
+        self._scratch = Pool(host.arena.buffer, lambda nbytes: host.chunk)
         self._buffered = 0
         self._queued: deque[_Piece] = deque()
         self._reading: deque[_Piece] = deque()
@@ -84,6 +86,8 @@ class Updates:
             # Two parameters on the same memory must see each other's update, which the mapping provides.
             if is_direct(tensor) and (name == _GRAD or not is_aliased(tensor)):
                 update.on_disk.add(name)
+            elif home_of(tensor) == "disk":
+                update.mapped.add(name)
             update.arrays[name] = flat(tensor.data)
         numel, length = update.param.numel(), self._host.chunk // update.param.element_size()
         for start in range(0, numel, length):
@@ -127,6 +131,7 @@ class Updates:
         for pending in (self._unfinished, self._queued, self._reading, self._writing):
             pending.clear()
         self._buffered = 0
+        self._scratch.clear()
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -147,10 +152,9 @@ class Updates:
             self._retire(self._writing.popleft())
         while self._queued and (not self._buffered or self._buffered + self._queued[0].nbytes <= self.buffer_limit):
             piece = self._queued.popleft()
-            for name in piece.update.on_disk:
-                home = piece.update.arrays[name][piece.part]
-                piece.buffers[name] = self._host.buffers.take(home)
-                piece.jobs.append(self._host.disk.read(home, piece.buffers[name]))
+            homes = {name: piece.update.arrays[name][piece.part] for name in piece.update.on_disk}
+            piece.buffers = {name: (home, self._host.buffers.take(home)) for name, home in homes.items()}
+            piece.jobs = [self._host.disk.read(*piece.buffers.values())] if homes else []
             self._buffered += piece.nbytes
             self._reading.append(piece)
 
@@ -163,31 +167,29 @@ class Updates:
             guards.updated(update.guarded)
             self._unfinished.remove(update)
             update.arrays.clear()
-            if update.made and update.param.nbytes >= system.HUGE_PAGE:
-                # The optimizer made each piece's state on the heap, and glibc doesn't reuse aligned blocks well.
-                system.trim_heap()
 
     def _compute_next(self) -> None:
         piece = self._reading.popleft()
         update = piece.update
         self._host.disk.wait(piece.jobs)
         with self._host.meter.timing("optimizer"):
-            parts = {name: piece.buffers.get(name, array[piece.part]) for name, array in update.arrays.items()}
+            parts = {
+                name: piece.buffers[name][1] if name in piece.buffers else array[piece.part]
+                for name, array in update.arrays.items()
+            }
             weights, grad = parts.pop(_WEIGHTS), parts.pop(_GRAD)
             # Always a copy: some kernels write to the gradient, and a buffer used over and over stays in the cache.
-            grad = update.grad.expand(grad, self._host.buffers.take(weights))
+            grad = update.grad.expand(grad, self._scratch.take(weights))
             # Each piece starts from the counters as they were before the step.
             state = {name: _clone(value) for name, value in update.state.items() if name not in update.arrays} | parts
             state = twins.step_piece(update.optimizer, update.options, weights, grad, state)
         update.to_compute -= 1
         self._keep_state(piece, state)
 
-        piece.jobs = []
-        for name, array in update.arrays.items():
-            if name not in piece.buffers:
-                self._host.evict(array[piece.part])
-            elif name != _GRAD:
-                piece.jobs.append(self._host.disk.write(array[piece.part], piece.buffers[name]))
+        for name in update.mapped:
+            self._host.evict(update.arrays[name][piece.part])
+        piece.buffers.pop(_GRAD, None)
+        piece.jobs = [self._host.disk.write(*piece.buffers.values())] if piece.buffers else []
         piece.buffers.clear()
         if piece.jobs:
             self._writing.append(piece)

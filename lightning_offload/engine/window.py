@@ -127,7 +127,7 @@ class Window:
             tensors = params + [buffer for _, _, buffer in station.buffers()]
             hosted = (leaf for tensor in tensors if tensor.is_cpu for leaf in leaves(tensor))
             hold.spans = [span for leaf in hosted if (span := mapped.locate(leaf))]
-            hold.fetches = [self._host.disk.fetch(span) for span in hold.spans]
+            hold.fetches = [self._host.disk.fetch(*half) for half in (hold.spans[::2], hold.spans[1::2]) if half]
             self.mapped_bytes += sum(span.nbytes for span in hold.spans)
             self.peak_mapped_bytes = max(self.peak_mapped_bytes, self.mapped_bytes)
         if wait:
@@ -144,9 +144,9 @@ class Window:
         hold = self._holds.pop(station)
         self._drop_uploads(station, hold)
         self._host.disk.wait(hold.fetches)
-        for span in hold.spans or ():
-            self._host.disk.evict(span)
-            self.mapped_bytes -= span.nbytes
+        if hold.spans:
+            self._host.disk.evict(*hold.spans)
+            self.mapped_bytes -= sum(span.nbytes for span in hold.spans)
 
     def _drop_uploads(self, station: Station, hold: _Hold) -> None:
         for param, transfer in hold.uploads.items():

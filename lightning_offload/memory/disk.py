@@ -1,5 +1,6 @@
 """The offload folder: space in it, and reads and writes on background threads."""
 
+import ctypes
 import errno
 import os
 import shutil
@@ -9,14 +10,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-import numpy as np
-import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_offload.memory import system
 from lightning_offload.memory.mapped import OffloadFile, Span, locate
 from lightning_offload.memory.meter import Meter, labelled
-from lightning_offload.memory.tensors import view_of
 from lightning_offload.planning.sizes import format_size
 
 Job = Future[None]
@@ -66,24 +64,27 @@ class Disk:
         except OSError as error:
             raise self._explain(error) from error
 
-    def fetch(self, span: Span, after: Iterable[Job] = ()) -> Job:
-        """Bring the pages of a mapped tensor in, once the writes in `after` are done."""
-        self._meter.disk_read += span.nbytes
-        return self._submit("fetch", lambda: system.populate(span.address, span.nbytes), after)
+    # Each job wakes a thread, which takes a core and the GIL from the model. So one job serves several tensors.
 
-    def evict(self, span: Span) -> Job:
-        span.unmap()
-        return self._submit("evict", span.drop_cache)
+    def fetch(self, *spans: Span) -> Job:
+        """Bring the pages of mapped tensors in."""
+        self._meter.disk_read += sum(span.nbytes for span in spans)
+        return self._submit("fetch", [span.populate for span in spans])
 
-    def read(self, home: Tensor, buffer: Tensor, after: Iterable[Job] = ()) -> Job:
-        """Fill `buffer` from `home`. Both are flat; `home` is in an offload file and `buffer` is from a `Pool`."""
-        self._meter.disk_read += home.nbytes
-        return self._submit("read", _transfer(home, buffer, write=False), after)
+    def evict(self, *spans: Span) -> Job:
+        for span in spans:
+            span.unmap()
+        return self._submit("evict", [span.drop_cache for span in spans])
 
-    def write(self, home: Tensor, buffer: Tensor, after: Iterable[Job] = ()) -> Job:
-        """Write `buffer` to `home`, which nobody may touch until the job is done."""
-        self._meter.disk_written += home.nbytes
-        return self._submit("write", _transfer(home, buffer, write=True), after)
+    def read(self, *pairs: tuple[Tensor, Tensor]) -> Job:
+        """For each (home, buffer), fill the buffer. Both are flat: one in an offload file, the other from a `Pool`."""
+        self._meter.disk_read += sum(home.nbytes for home, _ in pairs)
+        return self._submit("read", [_transfer(*pair, write=False) for pair in pairs])
+
+    def write(self, *pairs: tuple[Tensor, Tensor]) -> Job:
+        """For each (home, buffer), fill the home, which nobody may touch until the job is done."""
+        self._meter.disk_written += sum(home.nbytes for home, _ in pairs)
+        return self._submit("write", [_transfer(*pair, write=True) for pair in pairs])
 
     def wait(self, jobs: Iterable[Job]) -> None:
         """Wait for jobs. After any job has failed, the files hold bad bytes, so every wait raises."""
@@ -96,15 +97,12 @@ class Disk:
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _submit(self, name: str, action: Callable[[], None], after: Iterable[Job] = ()) -> Job:
-        actions, earlier = [action], list(after)
-
+    def _submit(self, name: str, actions: list[Callable[[], None]]) -> Job:
         def run() -> None:
-            # Jobs start in order, so these are already running and the wait can't deadlock.
-            wait(earlier)
             try:
                 with labelled(f"disk_{name}"):
-                    actions.pop()()  # Popped, so that the action's tensors are let go before the job counts as done.
+                    while actions:
+                        actions.pop(0)()  # Popped, so that its tensors are let go before the job counts as done.
             except Exception as error:
                 self.failure = self.failure or self._explain(error, f"a {name} failed: ")
 
@@ -132,26 +130,22 @@ def _transfer(home: Tensor, buffer: Tensor, write: bool) -> Callable[[], None]:
     fd = span.file.direct_fd
     # Direct I/O moves whole pages. The padding of the last one belongs to nobody, on either side.
     nbytes = span.nbytes if fd is None else system.round_up(span.nbytes, system.PAGE)
-    memory, mapped = _bytes(buffer, nbytes), _bytes(home, span.nbytes)
+    assert buffer.storage_offset() == 0 and buffer.untyped_storage().nbytes() >= nbytes
 
     def through_mapping() -> None:
-        system.populate(span.address, span.nbytes)
-        np.copyto(*((mapped, memory) if write else (memory, mapped)))
+        span.populate()
+        target, source = (home, buffer) if write else (buffer, home)
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), nbytes)
         span.unmap()
         span.drop_cache()
 
     def direct() -> None:
         assert fd is not None
-        done = 0
+        done, memory = 0, memoryview((ctypes.c_char * nbytes).from_address(buffer.data_ptr()))
         while done < nbytes:
-            moved = (os.pwritev if write else os.preadv)(fd, [memory[done:].data], span.offset + done)
+            moved = (os.pwritev if write else os.preadv)(fd, [memory[done:]], span.offset + done)
             if not moved or moved % system.PAGE:
                 raise OSError(errno.EIO, f"only {done + moved} of {nbytes} bytes were transferred")
             done += moved
 
     return through_mapping if fd is None else direct
-
-
-def _bytes(tensor: Tensor, nbytes: int) -> np.ndarray:
-    offset = int(tensor.storage_offset()) * tensor.element_size()
-    return view_of(tensor.untyped_storage(), torch.uint8, (nbytes,), (1,), offset).numpy()

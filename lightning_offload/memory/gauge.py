@@ -1,15 +1,19 @@
 """How much memory the process holds in each place, and the thread that keeps mapped pages under the ceiling."""
 
+import math
 import threading
+import time
 from contextlib import suppress
 
 import torch
 
 from lightning_offload.memory import mapped, system
+from lightning_offload.memory.heap import trim_heap
 
 # No code fills memory faster than this, so a look can wait until the room left could have been used up.
 _BYTES_PER_SECOND = 16e9
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.002, 0.05
+_SHORTEST_WAIT, _CALM_WAIT, _LONGEST_WAIT = 0.002, 0.015, 0.05
+_CALM_AFTER = 60.0
 
 
 class HostGauge:
@@ -22,7 +26,7 @@ class HostGauge:
 
     def __init__(self, ceiling: int) -> None:
         self.ceiling = ceiling
-        self.alert = False
+        self.alert = self.in_step = False
         self.peak_total = self._peak_anonymous = 0
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -52,7 +56,7 @@ class HostGauge:
         if 2 * usage.total > self.ceiling + usage.anonymous + self._libraries:
             mapped.evict_all()
             if self.held() > self.ceiling:
-                system.trim_heap()
+                trim_heap()
 
     @property
     def running(self) -> bool:
@@ -81,7 +85,7 @@ class HostGauge:
         return usage
 
     def _watch(self) -> None:
-        pause, trimmed_to = 0.0, 0
+        pause, trimmed_to, last_crossed = 0.0, 0, -math.inf
         while not self._stop.wait(pause):
             usage = self._look()
             room = self.ceiling - usage.total
@@ -89,10 +93,15 @@ class HostGauge:
                 mapped.unmap_own()
                 self._evicting.release()
             if usage.anonymous + self._libraries > self.ceiling and usage.anonymous > trimmed_to + 4 * system.HUGE_PAGE:
-                system.trim_heap()
+                trim_heap()
                 trimmed_to = self._look().anonymous
             trimmed_to = min(trimmed_to, usage.anonymous)
-            pause = _SHORTEST_WAIT if self.alert else min(max(room / _BYTES_PER_SECOND, _SHORTEST_WAIT), _LONGEST_WAIT)
+            if room < 0:
+                last_crossed = time.monotonic()
+            # Each look takes a core from the model, and a step that has always stayed under the ceiling will again.
+            calm = self.in_step and time.monotonic() - last_crossed > _CALM_AFTER
+            shortest = _CALM_WAIT if calm else _SHORTEST_WAIT
+            pause = _SHORTEST_WAIT if self.alert else min(max(room / _BYTES_PER_SECOND, shortest), _LONGEST_WAIT)
 
     def _evict(self) -> None:
         """Do the part of an eviction that waits for the disk, so that the watch never pauses."""

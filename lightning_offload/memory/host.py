@@ -62,7 +62,7 @@ class Host:
             self.disk.wait([self._writes.popleft()])
         buffer = self.buffers.take(piece)
         yield buffer
-        self._writes.append(self.disk.write(piece, buffer))
+        self._writes.append(self.disk.write((piece, buffer)))
 
     def flush(self) -> None:
         self.disk.wait(self._writes)

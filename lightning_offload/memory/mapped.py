@@ -70,6 +70,9 @@ class Span(NamedTuple):
             return self.address - self.file.address
         return self.address - self.file.start + self.file.offset
 
+    def populate(self) -> None:
+        system.populate(self.address, self.nbytes)
+
     def unmap(self) -> None:
         """Take the pages out of the resident set."""
         if isinstance(self.file, OffloadFile):

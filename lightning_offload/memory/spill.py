@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_offload.memory import mapped, system
 from lightning_offload.memory.gauge import HostGauge
+from lightning_offload.memory.heap import trim_heap
 from lightning_offload.memory.host import Host
 from lightning_offload.memory.tensors import has_storage, is_aliased, is_dense, plain_torch, storage_id
 
@@ -62,7 +63,7 @@ class Spill(TorchDispatchMode):
             self._freed += output.nbytes
         if self._freed > 32 * system.HUGE_PAGE:
             self._freed = 0
-            system.trim_heap()
+            trim_heap()
         return home
 
 

@@ -162,6 +162,7 @@ class FileMapping(NamedTuple):
     stop: int
     offset: int
     path: str
+    writable: bool
 
 
 def private_file_mappings() -> Iterator[FileMapping]:
@@ -172,7 +173,7 @@ def private_file_mappings() -> Iterator[FileMapping]:
         addresses, permissions, offset, _, inode, *path = line.split(maxsplit=5)
         if inode != "0" and permissions.endswith("-p"):
             start, stop = (int(address, 16) for address in addresses.split("-"))
-            yield FileMapping(start, stop, int(offset, 16), path[0])
+            yield FileMapping(start, stop, int(offset, 16), path[0], "w" in permissions)
 
 
 class Usage(NamedTuple):
@@ -190,9 +191,3 @@ def memory_usage() -> Usage:
     with open("/proc/self/statm", "rb", buffering=0) as statm:
         total, file_backed = map(int, statm.read(128).split()[1:3])
     return Usage(total * PAGE, (total - file_backed) * PAGE)
-
-
-def trim_heap() -> None:
-    """Make malloc return its free pages to the system."""
-    if _libc is not None and hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)

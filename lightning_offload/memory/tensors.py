@@ -1,8 +1,6 @@
 """Facts about a tensor's memory."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,22 +8,37 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 CPU = torch.device("cpu")
+_VERSIONING = torch._C.DispatchKey.ADInplaceOrView
 
 
-@contextmanager
-def plain_torch() -> Iterator[None]:
-    """Run our own tensor code free of whatever the user's code around it has turned on."""
-    with (
-        torch._C.DisableTorchFunction(),
-        _disable_current_modes(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch._C._DisableAutocast(),
-        torch._C._DisableFuncTorch(),
-        # Inside a dispatch mode this is off, and a detached tensor would lose its version counter.
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
-    ):
-        yield
+class plain_torch:
+    """Run our own tensor code free of whatever the user's code around it has turned on.
+
+    It is entered thousands of times a step, so it undoes only what is on.
+    """
+
+    def __enter__(self) -> None:
+        self._had_grad = torch.is_grad_enabled()
+        self._guards: list[Any] = [torch._C.DisableTorchFunction()]
+        if torch._C._len_torch_dispatch_stack():
+            self._guards.append(_disable_current_modes())
+        if torch.is_inference_mode_enabled():
+            self._guards.append(torch.inference_mode(False))
+        if torch._C._is_any_autocast_enabled():
+            self._guards.append(torch._C._DisableAutocast())
+        if torch._C._are_functorch_transforms_active():
+            self._guards.append(torch._C._DisableFuncTorch())
+        if torch._C._dispatch_tls_is_dispatch_key_excluded(_VERSIONING):
+            # Inside a dispatch mode this is off, and a detached tensor would lose its version counter.
+            self._guards.append(torch._C._SetExcludeDispatchKeyGuard(_VERSIONING, False))
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        torch._C._set_grad_enabled(self._had_grad)
 
 
 def leaves(tensor: Tensor) -> list[Tensor]:

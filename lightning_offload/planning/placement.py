@@ -37,7 +37,7 @@ def make_plan(
         devices: The accelerators, in order. Empty when the CPU computes: a number in a map then means "cpu".
         budgets: The ceiling of each place. A place without one is unlimited, and one with 0 is not used.
         overhead: What the process holds in each place anyway.
-        activations: What to set aside in each place. It comes before resident state and before prefetching, and
+        activations: What to set aside in each place. It comes before resident state and most prefetching, and
             shrinks where nothing else is left to give way.
         runs_on: The devices of an earlier plan, to keep.
         state_on_disk: Send the gradients and optimizer state of weights in RAM to disk, even if they fit.
@@ -128,8 +128,8 @@ class _Problem:
         if lean.over(self.rooms) is not None:
             # Making way for activations pushed more to the next place than that can take.
             return self._draft(self.rooms, PACES[-1])
-        # A place that can't grant the whole wish grants as much as it can, and doesn't slow the others down.
-        limits = {place: max(wished[place], floor) for place, floor in lean.floors.items()}
+        # A place that can't grant the whole wish doesn't slow the others down, and still gives a third to prefetching.
+        limits = {place: max(wished[place], floor, self.rooms[place] // 3) for place, floor in lean.floors.items()}
         drafts = (self._draft(wished, pace) for pace in PACES[:-1])
         return next((draft for draft in drafts if draft.over(limits) is None), lean)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning_offload.planning.sizes import MIB
 
-STEP_SLOTS = 8
+STEP_SLOTS = 6
 
 
 class Pace(NamedTuple):
@@ -19,7 +19,7 @@ class Pace(NamedTuple):
 
 
 # From the fastest to the leanest. A plan takes the first that its budgets allow.
-PACES = (Pace(2, 4 * MIB), Pace(1, 4 * MIB), Pace(1, 2 * MIB), Pace(0, 2 * MIB))
+PACES = (Pace(2, 8 * MIB), Pace(2, 4 * MIB), Pace(1, 4 * MIB), Pace(1, 2 * MIB), Pace(0, 2 * MIB))
 
 
 def compute(weights: Sequence[int], grads: Sequence[int], pace: Pace, accelerator: bool = False) -> int:

@@ -1,0 +1,55 @@
+"""Keep glibc's heap near the size of what is in use. With any other allocator these do nothing."""
+
+import ctypes
+import platform
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from lightning_offload.memory import system
+
+_NAME, _VERSION = platform.libc_ver()
+_glibc = ctypes.CDLL(None) if _NAME == "glibc" else None
+_M_MXFAST, _DEFAULT_MXFAST = 1, 128
+# Four neighbours among malloc's settings, at their defaults: tcache_bins, _max_bytes, _count and _unsorted_limit.
+_THREAD_CACHE = (64, 1032, 7, 0)
+
+
+def trim_heap() -> None:
+    """Make malloc return its free pages to the system."""
+    if _glibc is not None:
+        _glibc.malloc_trim(0)
+
+
+@contextmanager
+def merging_free_blocks() -> Iterator[None]:
+    """Turn off malloc's caches of small blocks, as GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0 does.
+
+    Before glibc 2.39 the slivers around each aligned allocation, and so around each tensor, go to those caches. They
+    keep the freed tensors from merging or being reused, and the heap of a training step grows to twice its contents.
+    """
+    count = _thread_cache_count()
+    if _glibc is None or count is None or not count.value:
+        yield
+        return
+    count.value = 0
+    _glibc.mallopt(_M_MXFAST, 0)
+    try:
+        yield
+    finally:
+        count.value = _THREAD_CACHE[2]
+        _glibc.mallopt(_M_MXFAST, _DEFAULT_MXFAST)
+
+
+@cache
+def _thread_cache_count() -> ctypes.c_uint64 | None:
+    """Find the one setting that mallopt can't change. Only in releases whose layout is known, and only if it is plain."""
+    if _glibc is None or not (2, 28) <= tuple(map(int, _VERSION.split(".")[:2])) < (2, 39):
+        return None
+    pattern, found = struct.pack("4Q", *_THREAD_CACHE), []
+    for mapping in system.private_file_mappings():
+        if mapping.writable and mapping.path.rpartition("/")[2].startswith(("libc.so", "libc-2.")):
+            data = ctypes.string_at(mapping.start, mapping.stop - mapping.start)
+            found += [mapping.start + at for at in range(0, len(data), 8) if data.startswith(pattern, at)]
+    return ctypes.c_uint64.from_address(found[0] + 16) if len(found) == 1 else None
