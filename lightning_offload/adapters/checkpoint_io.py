@@ -68,24 +68,30 @@ class StreamingCheckpointIO(TorchCheckpointIO):
 
 
 class _Sink:
-    """torch hands over each tensor's own memory, so a mapped one can be evicted as soon as it is written."""
+    """torch hands over each tensor's own memory, so a mapped one can be evicted once torch is at the next."""
 
     def __init__(self, file: IO[bytes], advance: Callable[[int], object]) -> None:
         self._file, self._advance = file, advance
         self.error: BaseException | None = None
+        self._last: tuple[int, int] | None = None
 
     def write(self, data: memoryview) -> int:
         try:
             for start in range(0, len(data), _PIECE):
                 piece = np.frombuffer(data[start : start + _PIECE], np.uint8)
                 self._file.write(piece.data)
-                if piece.nbytes >= system.PAGE:
-                    mapped.evict_at(piece.ctypes.data, piece.nbytes)
                 self._advance(piece.nbytes)
+            if len(data) >= system.PAGE:
+                self.evict_last()
+                self._last = (np.frombuffer(data, np.uint8).ctypes.data, len(data))
         except BaseException as error:
             self.error = self.error or error
             raise
         return len(data)
+
+    def evict_last(self) -> None:
+        if self._last is not None:
+            mapped.evict_at(*self._last)
 
     def flush(self) -> None:
         self._file.flush()

@@ -23,7 +23,7 @@ from lightning_offload.memory.host import Host
 from lightning_offload.memory.spill import Spill
 from lightning_offload.memory.tensors import leaves, plain_torch
 from lightning_offload.planning.blocks import Layout, split_model
-from lightning_offload.planning.costs import Cost, autocast_weights, count_costs
+from lightning_offload.planning.costs import autocast_weights, count_costs
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.sizes import BudgetError, Place
 
@@ -57,7 +57,6 @@ class Engine:
         self._training = self._compact = self._warm = False
         self._layout = Layout({}, [], {})
         self._params: list[Tensor] = []
-        self._costs: dict[str, Cost] = {}
         self._signature: object = None
         self._lessons = self._measured = self._largest_batch = self._unallocated = 0
 
@@ -141,7 +140,7 @@ class Engine:
             # Only a gradient that the engine keeps can be compact.
             if compact and (kept := compact & self.parts.kept_gradients(plan, layout)) != compact:
                 plan = self._solve(compact := kept, keep_devices)
-            self.parts.residency.require_disk(plan, layout, optimizers, self._costs)
+            self.parts.residency.require_disk(plan, layout, optimizers)
         self.plan, self._lessons, self._measured = plan, lessons, 0
         self.governor.host.start()
         self.parts.arrange(plan, layout, optimizers, cast, compact, self._training, watch=bool(lessons))
@@ -159,7 +158,8 @@ class Engine:
         return {key for key in cast if len(layout.names[key]) == 1 and layout.tensors[key] not in widened}
 
     def _solve(self, compact: set[str], keep_devices: bool) -> Plan:
-        costs = self._costs = count_costs(self._layout, self._optimizers, training=self._training, compact=compact)
+        costs = count_costs(self._layout, self._optimizers, training=self._training, compact=compact)
+        self.parts.residency.costs = costs
 
         def make(overhead: dict[Place, int], activations: dict[Place, int]) -> Plan:
             return make_plan(
@@ -174,7 +174,7 @@ class Engine:
                 state_on_disk=self.settings.state_on_disk,
             )
 
-        return self.governor.plan(make)
+        return self.governor.plan(make, max((cost.weight for cost in costs.values()), default=0))
 
     def _set_watch(self) -> None:
         gauge = self.governor.host

@@ -20,6 +20,8 @@ _MARGIN, _HOST_MARGIN = 0.04, 72 * MIB
 _WARM_UP = 96 * MIB
 # Before anything is measured, the state may take this share of the free room if it all fits in that, else the second.
 _IF_ALL_FITS, _OTHERWISE = 0.7, 0.4
+# The largest weight tends to be an output layer, whose logits and their copies come to a few times its size.
+_HEAD = 4
 
 
 class Governor:
@@ -55,13 +57,13 @@ class Governor:
         self._overhead["cpu"] += _WARM_UP
         self._running, self._wish, self.learned = {}, {}, False
 
-    def plan(self, make: Callable[[Sizes, Sizes], Plan]) -> Plan:
+    def plan(self, make: Callable[[Sizes, Sizes], Plan], largest_weight: int) -> Plan:
         """Return the plan that `make(overhead, activations)` gives for what is known so far."""
         if self.learned:
             return self._insist(make)
         room = {place: max(0, self.budgets[place] - self._overhead[place]) for place in self.computes}
         for share in (_IF_ALL_FITS, _OTHERWISE):
-            self._wish = {place: int((1 - share) * room[place]) for place in room}
+            self._wish = {place: max(int((1 - share) * room[place]), _HEAD * largest_weight) for place in room}
             plan = self._insist(make)
             if not plan.offloads:
                 break

@@ -40,6 +40,7 @@ class Residency:
 
     def __init__(self, host: Host, gradients: Gradients, root: torch.device, progress: Progress) -> None:
         self._host, self._gradients, self._root, self._progress = host, gradients, root, progress
+        self.costs: Mapping[str, Cost] = {}  # Those behind the latest plan.
 
     def resident(self, layout: Layout, optimizers: Sequence[Optimizer]) -> Counter[Place]:
         """Count the bytes of the model's state that are in each place right now."""
@@ -50,15 +51,13 @@ class Residency:
         sizes["cpu"] += self._gradients.spare_bytes()
         return sizes
 
-    def require_disk(
-        self, plan: Plan, layout: Layout, optimizers: Sequence[Optimizer], costs: Mapping[str, Cost]
-    ) -> None:
+    def require_disk(self, plan: Plan, layout: Layout, optimizers: Sequence[Optimizer]) -> None:
         """Raise now unless the offload folder has room for all that the plan has yet to put there."""
         parts = self._parts(layout, optimizers)
         there = {(part.key, part.kind) for part in parts if part.tensor.is_cpu and not self._is_astray(part, "disk")}
         needed = 0
         for key, homes in plan.homes.items():
-            cost = costs[key]
+            cost = self.costs[key]
             # A gradient may be wanted in full width, and optimizer state comes in tensors the size of the weight.
             counts = {"weight": 1, "grad": bool(cost.grad), "state": cost.state / max(cost.weight, 1)}
             for kind, count in counts.items():
@@ -76,6 +75,12 @@ class Residency:
         counters: bool = False,
     ) -> None:
         parts = [part for part in self._parts(layout, optimizers) if part.kind in kinds]
+        # What the plan has no room for, such as the last run's gradients, is not brought in from the disk.
+        parts = [
+            part
+            for part in parts
+            if getattr(self.costs[part.key], part.kind) or not part.tensor.is_cpu or self._home(plan, part) != "cpu"
+        ]
         if plan.offloads:
             mapped.borrow(leaf.untyped_storage() for part in parts for leaf in leaves(part.tensor))
         moves = [(part, place) for part in parts if self._is_astray(part, place := self._home(plan, part))]

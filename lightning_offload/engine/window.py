@@ -128,7 +128,7 @@ class Window:
             hosted = (leaf for tensor in tensors if tensor.is_cpu for leaf in leaves(tensor))
             hold.spans = [span for leaf in hosted if (span := mapped.locate(leaf))]
             hold.fetches = [self._host.disk.fetch(*half) for half in (hold.spans[::2], hold.spans[1::2]) if half]
-            self.mapped_bytes += sum(span.nbytes for span in hold.spans)
+            self.mapped_bytes += sum(span.extent for span in hold.spans)
             self.peak_mapped_bytes = max(self.peak_mapped_bytes, self.mapped_bytes)
         if wait:
             self._host.disk.wait(hold.fetches)
@@ -146,7 +146,7 @@ class Window:
         self._host.disk.wait(hold.fetches)
         if hold.spans:
             self._host.disk.evict(*hold.spans)
-            self.mapped_bytes -= sum(span.nbytes for span in hold.spans)
+            self.mapped_bytes -= sum(span.extent for span in hold.spans)
 
     def _drop_uploads(self, station: Station, hold: _Hold) -> None:
         for param, transfer in hold.uploads.items():

@@ -24,7 +24,7 @@ def trim_heap() -> None:
 
 @contextmanager
 def merging_free_blocks() -> Iterator[None]:
-    """Turn off malloc's caches of small blocks, as GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0 does.
+    """Turn off malloc's caches of small blocks, as setting the tunables tcache_count and mxfast to 0 does.
 
     Before glibc 2.39 the slivers around each aligned allocation, and so around each tensor, go to those caches. They
     keep the freed tensors from merging or being reused, and the heap of a training step grows to twice its contents.
@@ -44,7 +44,7 @@ def merging_free_blocks() -> Iterator[None]:
 
 @cache
 def _thread_cache_count() -> ctypes.c_uint64 | None:
-    """Find the one setting that mallopt can't change. Only in releases whose layout is known, and only if it is plain."""
+    """Find the setting that mallopt can't change: only in releases whose layout is known, and if it is unmistakable."""
     if _glibc is None or not (2, 28) <= tuple(map(int, _VERSION.split(".")[:2])) < (2, 39):
         return None
     pattern, found = struct.pack("4Q", *_THREAD_CACHE), []

@@ -70,20 +70,25 @@ class Span(NamedTuple):
             return self.address - self.file.address
         return self.address - self.file.start + self.file.offset
 
+    @property
+    def extent(self) -> int:
+        """The memory that it takes when it is mapped, in whole pages or huge pages."""
+        return system.round_up(self.nbytes, self.file.alignment if isinstance(self.file, OffloadFile) else 1)
+
     def populate(self) -> None:
         system.populate(self.address, self.nbytes)
 
     def unmap(self) -> None:
         """Take the pages out of the resident set."""
         if isinstance(self.file, OffloadFile):
-            system.unmap_shared(self.address, system.round_up(self.nbytes, self.file.alignment))
+            system.unmap_shared(self.address, self.extent)
         else:
             system.unmap_private(self.address, self.nbytes)
 
     def drop_cache(self) -> None:
         """Take unmapped pages out of RAM altogether."""
         if isinstance(self.file, OffloadFile):
-            system.drop_cache(self.file.fd, self.offset, system.round_up(self.nbytes, self.file.alignment))
+            system.drop_cache(self.file.fd, self.offset, self.extent)
             return
         with suppress(OSError), open(self.file.path, "rb") as file:  # The user may have deleted it.
             system.drop_cache(file.fileno(), self.offset, self.nbytes, dirty=False)
@@ -158,8 +163,9 @@ def evict_at(address: int, nbytes: int) -> None:
     """Take the bytes at an address out of RAM, if they are a mapped tensor's."""
     for file in _files():
         if 0 <= address - file.address < file.used:
-            system.unmap_shared(address, nbytes)
-            system.drop_cache(file.fd, address - file.address, system.round_up(nbytes, file.alignment))
+            extent = system.round_up(nbytes, file.alignment)
+            system.unmap_shared(address, extent)
+            system.drop_cache(file.fd, address - file.address, extent)
     for storage, mapping in list(_BORROWED.items()):
         if 0 <= address - storage.data_ptr() < storage.nbytes() and _borrowed_file(storage):
             span = Span(storage, mapping, address, nbytes)

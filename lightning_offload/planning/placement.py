@@ -167,8 +167,9 @@ class _Problem:
             runs_on = assignment.whole(inventory, self.mode, rooms)
         if runs_on is None:
             runs_on = assignment.streamed(inventory, rooms)
-            # The split moves with the budgets, so only a floor that covers any block can be promised to work.
-            floor = fit_device(inventory, list(inventory.blocks), None, 0, pace).floor
+            # The split moves with the budgets, so only a floor that covers any neighbours can be promised.
+            grads = {name: sum(inventory.costs[key].grad for key in keys) for name, keys in inventory.blocks.items()}
+            floor = fit_device(inventory, sorted(grads, key=grads.__getitem__), None, 0, pace).floor
         fits: dict[Place, Fit] = {}
         for device, room in rooms.items():
             blocks = [name for name in inventory.blocks if runs_on[name] == device]

@@ -114,7 +114,8 @@ class TestOneDevice:
             return [torch.randn(2, size, WIDTH, generator=generator) for size in sizes[:batches]]
 
         placement = Placement(True, {"max_memory": {0: STATE // 2}})
-        check(partial(Regressor, partial(stack, DEPTH, WIDTH), data=lambda **k: iter(growing(**k))), placement, run=measured)
+        make = partial(Regressor, partial(stack, DEPTH, WIDTH), data=lambda **k: iter(growing(**k)))
+        check(make, placement, run=measured)
         assert parity.device_peak(0) <= STATE // 2
 
     def test_unfreezing_is_planned_for(self):

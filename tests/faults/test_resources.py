@@ -12,7 +12,7 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from lightning_offload.memory import mapped, system
+from lightning_offload.memory import heap, mapped, system
 from tests import parity
 from tests.faults import children, workload
 from tests.models import WIDTH, Regressor, loader, stack
@@ -24,7 +24,7 @@ def _run_long():
     def sample(trainer, *args):
         if trainer.global_step in (200, 2000):
             gc.collect()
-            system.trim_heap()
+            heap.trim_heap()
             samples[trainer.global_step] = {
                 "memory": system.memory_usage().anonymous,
                 "objects": len(gc.get_objects()),

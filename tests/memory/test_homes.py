@@ -101,7 +101,9 @@ def test_a_pool_reuses_a_buffer_only_when_no_tensor_is_on_it():
     assert storage_id(pool.take(like)) == first
 
 
-@pytest.mark.parametrize("alias", [torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage, lambda t: t.data])
+@pytest.mark.parametrize(
+    "alias", [torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage, lambda t: t.data]
+)
 def test_any_alias_is_noticed(alias):
     tensor = torch.zeros(4)
     assert is_private(tensor)

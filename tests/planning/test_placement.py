@@ -169,7 +169,7 @@ def test_less_room_evicts_a_few_tensors_spread_along_the_model():
 
 def test_a_huge_tensor_neither_multiplies_the_floor_nor_wastes_the_room():
     model = linears(256, *[4] * 64)
-    assert planned(model, [0]).smallest[0] < 2.01 * 256 * MIB
+    assert planned(model, [0]).smallest[0] < 2.02 * 256 * MIB
     plan = planned(model, [0], {0: 1200 * MIB})
     assert plan.resident[0] + plan.working[0] > 0.95 * 1200 * MIB
 
@@ -178,9 +178,9 @@ def test_the_pace_slows_and_activations_shrink_before_an_error():
     model = linears(*[16] * 8)
     roomy = planned(model, [0], {0: 300 * MIB}, activations={0: 100 * MIB})
     assert (roomy.lookahead, roomy.activations[0]) == (2, 100 * MIB) and roomy.resident[0] <= 136 * MIB
-    tight = planned(model, [0], {0: 40 * MIB}, activations={0: 100 * MIB})
+    tight = planned(model, [0], {0: 56 * MIB}, activations={0: 100 * MIB})
     assert tight.lookahead == 0 and 0 < tight.activations[0] < 8 * MIB
-    with pytest.raises(BudgetError, match=r"max_memory\[0\] is 30 MiB.*smallest budget that works is 32.04 MiB"):
+    with pytest.raises(BudgetError, match=r"max_memory\[0\] is 30 MiB.*smallest budget that works is 48.05 MiB"):
         planned(model, [0], {0: 30 * MIB})
 
 

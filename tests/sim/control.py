@@ -51,6 +51,8 @@ def install() -> None:
     Call it before the first backward pass, when autograd counts the devices.
     """
     _register()
+    # torch calls nothing pinned until it has initialised the backend, which CUDA does on its first use.
+    torch.empty(1, pin_memory=True)
 
 
 def _checked(index: int) -> int:
