@@ -22,7 +22,7 @@ _CACHESTAT = 451
 _ROOT = Path(__file__).parent.parent
 
 
-def measure(job: Job, scratch: Path, limit: float | None = None) -> Result:
+def measure(job: Job, scratch: Path, limit: float | None = None, page_cache: bool = True) -> Result:
     """`peak_memory` is the most that the process and the page cache of its files have held together."""
     folder, weights = scratch / "run", scratch / f"weights-{job.model}"
     shutil.rmtree(folder, ignore_errors=True)
@@ -36,7 +36,7 @@ def measure(job: Job, scratch: Path, limit: float | None = None) -> Result:
     while process.poll() is None:
         with suppress(OSError, psutil.Error):
             memory = psutil.Process(process.pid).memory_info()
-            cached = sum(map(_cached_bytes, _files(process.pid, watched)))
+            cached = sum(map(_cached_bytes, _files(process.pid, watched))) if page_cache else 0
             peak = max(peak, memory.rss - memory.shared + cached)
         if limit is not None and time.monotonic() - began > limit:
             process.kill()

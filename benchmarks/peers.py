@@ -12,12 +12,13 @@ from benchmarks import workloads
 def infinity(params: str = "nvme", sub_group: int = 10_000_000, pipelined: bool = False) -> dict:
     """ZeRO-3 with the optimizer on disk, and the weights on disk or in RAM."""
     pipeline = {"pipeline_read": pipelined, "pipeline_write": pipelined}
+    buffers = 8 if pipelined else 4
     on_disk = {"buffer_count": 16, "buffer_size": 8_400_000, "max_in_cpu": 0} if params == "nvme" else {}
     return {
         "zero_optimization": {
             "stage": 3,
             "overlap_comm": False,
-            "offload_optimizer": {"device": "nvme", "pin_memory": True, "buffer_count": 4, **pipeline},
+            "offload_optimizer": {"device": "nvme", "pin_memory": True, "buffer_count": buffers, **pipeline},
             "offload_param": {"device": params, "pin_memory": True, **on_disk},
             "reduce_bucket_size": 9_000_000,
             "sub_group_size": sub_group,

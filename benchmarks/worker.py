@@ -111,6 +111,8 @@ def run_lightning(job: Job, folder: Path, make_model, data: list) -> Result:
     trainer = make_trainer(job, folder, [clock], max_epochs=1)
     (trainer.predict if job.task == "predict" else trainer.fit)(module, loader)
     result = replace(clock.result(), loss=float(module.loss), parameters=sum(p.numel() for p in module.parameters()))
+    if job.system == "strategy":  # It resets the allocator's peak each time it plans.
+        result.peak_device = trainer.strategy.engine.governor.peaks[0]
     if job.lifecycle:
         few = DataLoader(data[:4], batch_size=None)
         phases["save"] = _timed(trainer.save_checkpoint, folder / "last.ckpt")
@@ -149,7 +151,8 @@ def main() -> None:
     else:
         result = run_lightning(job, folder, make_model, data)
     result.peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    result.peak_device = 0 if job.device == "cpu" else torch.accelerator.max_memory_reserved(0)
+    if job.device != "cpu":
+        result.peak_device = max(result.peak_device, torch.accelerator.max_memory_reserved(0))
     files = (each for each in psutil.Process().memory_maps() if each.path.startswith("/"))
     result.libraries = sum(each.rss - each.anonymous for each in files if str(folder.parent) not in each.path)
     if os.environ.get("LOCAL_RANK", "0") == "0":

@@ -1,5 +1,7 @@
 """The models and data. All weights are random, so nothing is downloaded."""
 
+from contextlib import nullcontext
+
 import lightning as L
 import torch
 from torch import nn
@@ -13,8 +15,16 @@ DECODERS = {
     "3B": (3072, 8192, 24, 25, 32000),
     "many-blocks": (256, 704, 4, 200, 8192),
     "huge-vocabulary": (768, 2048, 12, 6, 128000),
+    "decoder": (768, 2048, 12, 10, 8192),
     "toy": (64, 176, 4, 6, 256),
 }
+
+
+class _RandomOnGpu(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.normal_, torch.ops.aten.uniform_) and args[0].is_cpu:
+            return args[0].copy_(func(torch.empty_like(args[0], device="cuda"), *args[1:], **(kwargs or {})))
+        return func(*args, **(kwargs or {}))
 
 
 def build(job: Job, folder=None, **loading) -> nn.Module:
@@ -26,13 +36,22 @@ def build(job: Job, folder=None, **loading) -> nn.Module:
     if job.model == "convnet":
         config = transformers.ResNetConfig(depths=[3, 4, 23, 3], hidden_sizes=[384, 768, 1536, 3072], num_labels=10)
         return transformers.ResNetForImageClassification(config)
+    if job.model == "resnet":
+        return transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[3, 8, 36, 3], num_labels=10))
+    if job.model == "vit":
+        return transformers.ViTForImageClassification(transformers.ViTConfig(image_size=96, patch_size=8, num_labels=10))
+    if job.model == "encoder-decoder":
+        config = transformers.T5Config(vocab_size=8192, num_layers=10, decoder_start_token_id=0)
+        return transformers.T5ForConditionalGeneration(config)
     if folder is not None:
         model = transformers.LlamaForCausalLM.from_pretrained(folder, **loading)
     elif job.model == "experts":
         shape = _decoder(512, 1408, 8, 8, 8192)
         model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_local_experts=16, **shape))
     else:
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_decoder(*DECODERS[job.model])))
+        # Drawing billions of random numbers on the host would take most of the time allowed.
+        with _RandomOnGpu() if job.device == "cuda" else nullcontext():
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_decoder(*DECODERS[job.model])))
     if job.checkpointing and job.task != "predict":
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if job.task == "lora":
@@ -56,7 +75,7 @@ def _decoder(hidden, intermediate, heads, layers, vocabulary):
 
 def batches(job: Job, count: int) -> list:
     generator = torch.Generator().manual_seed(0)
-    if job.model in ("mlp", "convnet"):
+    if job.model in ("mlp", "convnet", "resnet", "vit"):
         shape = (32,) if job.model == "mlp" else (3, 96, 96)
         labels = torch.randint(10, (job.batch,), generator=generator)
         return [(torch.randn(job.batch, *shape, generator=generator), labels) for _ in range(count)]

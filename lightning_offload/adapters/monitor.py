@@ -17,6 +17,7 @@ from lightning_offload.adapters.advice import summarize
 from lightning_offload.adapters.import_name import require_lightning
 from lightning_offload.adapters.precision import OffloadPrecision
 from lightning_offload.engine.engine import Engine
+from lightning_offload.memory.tensors import plain_torch
 from lightning_offload.planning.sizes import Place
 
 _BYTES = ("disk_read", "disk_written", "to_device", "to_host")
@@ -199,7 +200,8 @@ class _LossScale:
     def note(self) -> None:
         """After a step. torch's scaler keeps its scale on the device, and lowers it exactly when it skips."""
         if self._stock and (scale := self._stock._get_scale_async()) is not None:
-            copy = self._pinned.take(scale).copy_(scale, non_blocking=True)
+            with plain_torch():
+                copy = self._pinned.take(scale).copy_(scale, non_blocking=True)
             event = None if scale.is_cpu else torch.accelerator.current_stream(scale.device).record_event()
             self._copies.append((copy, event))
             self.collect(wait=False)

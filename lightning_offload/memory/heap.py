@@ -24,26 +24,27 @@ def trim_heap() -> None:
 
 @contextmanager
 def merging_free_blocks() -> Iterator[None]:
-    """Turn off malloc's caches of small blocks, as setting the tunables tcache_count and mxfast to 0 does.
+    """Turn off malloc's caches of small blocks, as lowering the tunables tcache_max and mxfast does at start-up.
 
     Before glibc 2.39 the slivers around each aligned allocation, and so around each tensor, go to those caches. They
     keep the freed tensors from merging or being reused, and the heap of a training step grows to twice its contents.
     """
-    count = _thread_cache_count()
-    if _glibc is None or count is None or not count.value:
+    bins = _thread_cache_bins()
+    if _glibc is None or bins is None or not bins.value:
         yield
         return
-    count.value = 0
+    # malloc and free only compare with this, so what is cached just waits. Lowering tcache_count would trip a check.
+    bins.value = 0
     _glibc.mallopt(_M_MXFAST, 0)
     try:
         yield
     finally:
-        count.value = _THREAD_CACHE[2]
+        bins.value = _THREAD_CACHE[0]
         _glibc.mallopt(_M_MXFAST, _DEFAULT_MXFAST)
 
 
 @cache
-def _thread_cache_count() -> ctypes.c_uint64 | None:
+def _thread_cache_bins() -> ctypes.c_uint64 | None:
     """Find the setting that mallopt can't change: only in releases whose layout is known, and if it is unmistakable."""
     if _glibc is None or not (2, 28) <= tuple(map(int, _VERSION.split(".")[:2])) < (2, 39):
         return None
@@ -52,4 +53,4 @@ def _thread_cache_count() -> ctypes.c_uint64 | None:
         if mapping.writable and mapping.path.rpartition("/")[2].startswith(("libc.so", "libc-2.")):
             data = ctypes.string_at(mapping.start, mapping.stop - mapping.start)
             found += [mapping.start + at for at in range(0, len(data), 8) if data.startswith(pattern, at)]
-    return ctypes.c_uint64.from_address(found[0] + 16) if len(found) == 1 else None
+    return ctypes.c_uint64.from_address(found[0]) if len(found) == 1 else None

@@ -97,7 +97,7 @@ OF_A_TENSOR = {
     "as_data": as_data,
     "set_": set_to,
     "as_gradient": as_gradient,
-    "dlpack": lambda weight: torch.from_dlpack(torch.to_dlpack(weight)) if weight.is_cpu else weight,
+    "dlpack": lambda weight: torch.from_dlpack(torch.to_dlpack(weight.detach())) if weight.is_cpu else weight,
     "torchscript": lambda weight: torch.jit.script(doubled)(weight),
     "compiled": lambda weight: torch.compile(doubled, backend="aot_eager")(weight),
     "vmap": torch.vmap(doubled),
@@ -107,7 +107,7 @@ OF_A_TENSOR = {
     "torch_save": saved,
     "safetensors": lambda weight: safetensors.torch.load(safetensors.torch.save({"w": weight}))["w"],
     "thread": lambda weight: in_thread(torch.clone, weight),
-    "tensor_in_thread": lambda weight: in_thread(torch.tensor, weight),
+    "tensor_in_thread": lambda weight: in_thread(lambda each: torch.tensor(each.detach()), weight),
 }
 
 OF_THE_TRAINER = {
