@@ -41,7 +41,9 @@ def why_missing(job: Job) -> str | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="a tiny model on the simulated accelerator, to try the script")
+    parser.add_argument(
+        "--toy", action="store_true", help="a tiny model on the simulated accelerator, to try the script"
+    )
     parser.add_argument("--seconds", type=float, default=460, help="rows that would end later are reported as not run")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds

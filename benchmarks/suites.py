@@ -107,12 +107,18 @@ class Suites:
         small = replace(W, budget=int(6 * GIB * 325e6 / large.parameters), lifecycle=True)
         results = (("2B", job, large), ("W", small, self._measure("W, the same share", small)))
         return [
-            _row(name, job, result, **{"s/step per 1B": round(result.step / result.parameters * 1e9, 1)}, **_phases(result))
+            _row(
+                name,
+                job,
+                result,
+                **{"s/step per 1B": round(result.step / result.parameters * 1e9, 1)},
+                **_phases(result),
+            )
             for name, job, result in results
         ]
 
     def width(self) -> Table:
-        """Other shapes and settings, in half of the stock Trainer's memory."""
+        """Other shapes and settings, in half of the stock Trainer's memory or 1 GiB."""
         base = replace(STOCK, model="decoder", checkpointing=False, steps=3)
         cases = {
             "decoder": replace(base, lifecycle=True),
@@ -128,7 +134,9 @@ class Suites:
         }
         table = []
         for name, job in cases.items():
-            rows = self._against(name, job, lambda stock, job=job: None if job.model == "mlp" else stock.peak_memory / 2)
+            rows = self._against(
+                name, job, lambda stock, job=job: None if job.model == "mlp" else max(stock.peak_memory / 2, GIB)
+            )
             for row, key in zip(rows, (f"{name}: stock", name), strict=True):
                 table.append(row | _phases(self.results[key]))
         return table
@@ -137,7 +145,12 @@ class Suites:
         """Whether the real peak stays under the budget, and how much of it is used."""
         jobs = [
             replace(W, model=model, batch=batch, tokens=128, budget=int(budget * GIB), checkpointing=False, steps=2)
-            for model, batches in (("decoder", (1, 4)), ("encoder-decoder", (1, 4)), ("vit", (1, 4)), ("resnet", (2, 8)))
+            for model, batches in (
+                ("decoder", (1, 4)),
+                ("encoder-decoder", (1, 4)),
+                ("vit", (1, 4)),
+                ("resnet", (2, 8)),
+            )
             for batch in batches
             for budget in (0.85, 1.05, 1.3)
         ]

@@ -39,7 +39,9 @@ def build(job: Job, folder=None, **loading) -> nn.Module:
     if job.model == "resnet":
         return transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[3, 8, 36, 3], num_labels=10))
     if job.model == "vit":
-        return transformers.ViTForImageClassification(transformers.ViTConfig(image_size=96, patch_size=8, num_labels=10))
+        return transformers.ViTForImageClassification(
+            transformers.ViTConfig(image_size=96, patch_size=8, num_labels=10)
+        )
     if job.model == "encoder-decoder":
         config = transformers.T5Config(vocab_size=8192, num_layers=10, decoder_start_token_id=0)
         return transformers.T5ForConditionalGeneration(config)

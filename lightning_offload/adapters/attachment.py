@@ -21,7 +21,6 @@ from lightning_offload.adapters.stepping import stepping, using_gradients_of
 from lightning_offload.engine import guards
 from lightning_offload.engine.engine import Engine
 from lightning_offload.engine.settings import Settings
-from lightning_offload.memory import mapped
 from lightning_offload.memory.tensors import CPU, plain_torch
 from lightning_offload.planning.placement import Plan
 from lightning_offload.shadow import shadow
@@ -78,8 +77,8 @@ class Attachment:
         stock = strategy.checkpoint_io
 
         def restore() -> None:
-            # A model that stays on disk can be saved after the run too, but only by streaming.
-            if not mapped.any_mapped():
+            # The stock one would copy the whole checkpoint into RAM if the model is saved after the run.
+            if not self.engine.is_tight:
                 strategy.checkpoint_io = stock
 
         if type(stock) is TorchCheckpointIO:

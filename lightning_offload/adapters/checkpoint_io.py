@@ -139,7 +139,7 @@ def _load(file: str, name: str, weights_only: bool | None, mmap: bool) -> dict[s
         mmap = False  # torch's older format can't be mapped.
     large: list[UntypedStorage] = []
 
-    def keep(storage: UntypedStorage, location: str) -> UntypedStorage:
+    def keep(storage: Any, location: str) -> Any:
         if storage.nbytes() < _SMALLEST_MAPPED:
             return storage.clone() if mmap else storage
         large.append(storage)

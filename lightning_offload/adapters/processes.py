@@ -1,10 +1,15 @@
 """The processes of a data-parallel run: how many, on which devices, and their collectives."""
 
+import atexit
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp_if_available
+from lightning.fabric.utilities.distributed import (
+    _destroy_dist_connection,
+    _init_dist_connection,
+    _sync_ddp_if_available,
+)
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
@@ -90,6 +95,9 @@ class ReplicaStrategy(ParallelStrategy):
             self.set_world_ranks()
             device = self.collective_device
             _init_dist_connection(self.cluster_environment, self._backend, device_id=None if device == CPU else device)
+            # gloo's threads abort the process if they outlive the interpreter. Lightning sees to NCCL's alone.
+            atexit.unregister(_destroy_dist_connection)
+            atexit.register(_destroy_dist_connection)
 
     def barrier(self, name: str | None = None) -> None:
         if self._connected:

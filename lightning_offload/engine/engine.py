@@ -58,7 +58,7 @@ class Engine:
         self._layout = Layout({}, [], {})
         self._params: list[Tensor] = []
         self._signature: object = None
-        self._lessons = self._measured = self._largest_batch = self._unallocated = 0
+        self._lessons = self._measured = self._largest_batch = self._unallocated = self._watchers = 0
 
     @contextmanager
     def spilling(self, share: float) -> Iterator[None]:
@@ -71,14 +71,13 @@ class Engine:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Evict mapped pages as the code inside touches them."""
-        gauge = self.governor.host
-        was_running = gauge.running
-        gauge.start()
+        self._watchers += 1
+        self._set_watch()
         try:
             yield
         finally:
-            if not was_running and not self.parts.active and not self._lessons:
-                gauge.stop()
+            self._watchers -= 1
+            self._set_watch()
 
     # Planning
 
@@ -142,12 +141,11 @@ class Engine:
                 plan = self._solve(compact := kept, keep_devices)
             self.parts.residency.require_disk(plan, layout, optimizers)
         self.plan, self._lessons, self._measured = plan, lessons, 0
-        self.governor.host.start()
+        self._set_watch()
         self.parts.arrange(plan, layout, optimizers, cast, compact, self._training, watch=bool(lessons))
         with plain_torch():
             self._unallocated = max(0, plan.resident["cpu"] - self.parts.residency.resident(layout, optimizers)["cpu"])
         self.governor.restart(self.parts.activations, self.parts.window)
-        self._set_watch()
         self.on_plan(plan)
         return plan
 
@@ -176,10 +174,17 @@ class Engine:
 
         return self.governor.plan(make, max((cost.weight for cost in costs.values()), default=0))
 
+    @property
+    def is_tight(self) -> bool:
+        return self.plan is not None and self.governor.is_tight(self.plan)
+
     def _set_watch(self) -> None:
+        """Run the gauge's threads only while something may need them."""
         gauge = self.governor.host
-        gauge.alert = bool(self._lessons) and self.governor.budgets["cpu"] < 8 * gauge.held()
-        if not self._lessons and not mapped.any_mapped():
+        gauge.alert = self.is_tight and self._lessons > 0
+        if self.is_tight or self._lessons or self._watchers:
+            gauge.start()
+        else:
             gauge.stop()
 
     def _review(self, batch: object) -> None:

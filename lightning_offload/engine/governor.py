@@ -97,6 +97,11 @@ class Governor:
         # Until it is measured, half of the room is for what the model holds without saving it, such as its logits.
         return left if self.learned else {place: size // 2 for place, size in left.items()}
 
+    def is_tight(self, plan: Plan) -> bool:
+        """Tell whether a plan offloads, or counts on more than half of the RAM budget."""
+        wanted = self._overhead["cpu"] + plan.resident["cpu"] + (self._wish.get("cpu", 0) if self.learned else 0)
+        return plan.offloads or 2 * wanted > self.budgets["cpu"]
+
     def peak(self, place: Place, window: Window) -> int:
         peak = self.gauges[place].peak_held() + (window.peak_mapped_bytes if place == "cpu" else 0)
         self.peaks[place] = max(self.peaks[place], self.host.peak_total if place == "cpu" else peak)
@@ -111,8 +116,11 @@ class Governor:
         """Take the peaks since the last plan."""
         self.host.calibrate()
         for place in self.gauges:
+            offloaded = plan.resident["disk"] + (0 if place == "cpu" else plan.resident["cpu"])
             explained = resident[place] + plan.working[place] + activations.kept.peak[place]
-            overhead = max(self.peak(place, window) - explained, self._base[place]) + self._margins[place]
+            # Working memory that went unused can be spent, as long as the next plan will still be one that offloads.
+            unused = plan.working[place] // 2 * (offloaded > 4 * plan.working[place])
+            overhead = max(self.peak(place, window) - explained, self._base[place] - unused) + self._margins[place]
             self._overhead[place] = max(overhead, self._overhead[place]) if grow_only and self.learned else overhead
             needed = activations.needed.peak[place]
             self._running[place] = needed if self._policy == "keep" else min(needed, activations.largest[place])
@@ -123,7 +131,7 @@ class Governor:
         """Prepare for a batch that is `growth` times the largest so far."""
         for place in self.computes if self.learned else ():
             steady = self._base[place] + self._margins[place]
-            grown = int((self._overhead[place] - steady + self._running[place]) * (growth - 1))
+            grown = int((max(0, self._overhead[place] - steady) + self._running.get(place, 0)) * (growth - 1))
             # A guess is no reason to end a run, so it only displaces state.
             self._wish[place] = int(self._wish[place] * growth) + grown
 

@@ -120,7 +120,7 @@ class Machinery:
                         streamed.setdefault(tensors[key], stations[block.module])
             self._crossing.arrange(streamed)
         self._lean_heap.close()
-        if plan.offloads or not self.activations.is_idle():
+        if self._governor.is_tight(plan):
             self._lean_heap.enter_context(merging_free_blocks())
         self.intercepting = self.active or watch or not self.activations.is_idle()
         self._calls.intercept(list(stations.values()) if self.intercepting else [], layers=plan.offloads)
@@ -228,6 +228,7 @@ class Machinery:
             self._updates.abandon()
             self.gradients.abandon()
             self.activations.forget()
+            self.residency.forget()
             # What is left of a run is kept for its figures, and must not keep the model alive.
             self.window.forget()
             self._crossing.arrange({})

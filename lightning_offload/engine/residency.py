@@ -17,7 +17,7 @@ from lightning_offload.memory import mapped, system
 from lightning_offload.memory.disk import extent
 from lightning_offload.memory.heap import trim_heap
 from lightning_offload.memory.host import Home, Host, home_of, is_borrowed
-from lightning_offload.memory.tensors import CPU, has_storage, leaves
+from lightning_offload.memory.tensors import CPU, has_storage, is_aliased, leaves
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost
 from lightning_offload.planning.placement import Plan
@@ -41,6 +41,7 @@ class Residency:
     def __init__(self, host: Host, gradients: Gradients, root: torch.device, progress: Progress) -> None:
         self._host, self._gradients, self._root, self._progress = host, gradients, root, progress
         self.costs: Mapping[str, Cost] = {}  # Those behind the latest plan.
+        self._originals: dict[Tensor, Tensor] = {}
 
     def resident(self, layout: Layout, optimizers: Sequence[Optimizer]) -> Counter[Place]:
         """Count the bytes of the model's state that are in each place right now."""
@@ -104,6 +105,8 @@ class Residency:
         for place, batch in self._progress("Placing the model", sized):
             self._move(batch, place)
             trim_heap()
+        if moves:
+            self._host.buffers.clear()
         for param, grad in grads.items():
             guards.set_real_grad(param, grad.to(param.device))
         for optimizer in optimizers if crossing or counters else ():
@@ -147,7 +150,11 @@ class Residency:
 
     def _move(self, tensors: list[Tensor], place: Place) -> None:
         device = self._device(place)
+        if place == "disk":
+            tensors = [tensor for tensor in tensors if not self._return_to_file(tensor)]
         for tensor in tensors:
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and _lies_in_file(tensor):
+                self._originals[tensor] = tensor.data
             if tensor.device == device:
                 continue
             if not is_lazy(tensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -161,6 +168,24 @@ class Residency:
                     self._host.evict(leaf)
         if not isinstance(place, int):
             self._host.move([leaf for tensor in tensors for leaf in leaves(tensor)], place)
+
+    def _return_to_file(self, tensor: Tensor) -> bool:
+        """Put a frozen weight back where it lay in the user's file, if it has not changed since it left."""
+        original = self._originals.pop(tensor, None)
+        if original is None or tensor.requires_grad or is_aliased(tensor) or original.dtype != tensor.dtype:
+            return False
+        with self._host.reading(original):
+            if not torch.equal(original, tensor.cpu()):
+                return False
+        tensor.data = original
+        return True
+
+    def forget(self) -> None:
+        self._originals.clear()
+
+
+def _lies_in_file(tensor: Tensor) -> bool:
+    return tensor.is_cpu and has_storage(tensor) and is_borrowed(tensor) and not mapped.is_written(tensor)
 
 
 def _size(part: _Part) -> int:

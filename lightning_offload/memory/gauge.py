@@ -58,13 +58,10 @@ class HostGauge:
             if self.held() > self.ceiling:
                 trim_heap()
 
-    @property
-    def running(self) -> bool:
-        return bool(self._threads)
-
     def start(self) -> None:
         if not self._threads:
             self._stop.clear()
+            self._evicting = threading.Semaphore(0)
             self._threads = [
                 threading.Thread(target=target, name="offload-gauge", daemon=True)
                 for target in (self._watch, self._evict)

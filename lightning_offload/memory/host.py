@@ -111,7 +111,7 @@ def is_borrowed(tensor: Tensor) -> bool:
 def is_direct(tensor: Tensor) -> bool:
     """Tell whether `Disk.read` and `Disk.write` can serve the tensor: it fills a storage in an offload file."""
     span = mapped.locate(tensor)
-    return span is not None and isinstance(span.file, mapped.OffloadFile) and span.nbytes == span.storage.nbytes()
+    return span is not None and span.storage is None and span.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _aliases_must_follow(tensor: Tensor) -> bool:

@@ -57,9 +57,9 @@ class OffloadFile:
 
 
 class Span(NamedTuple):
-    """Bytes of a mapped file. Holding the storage keeps the addresses from being reused."""
+    """Bytes of a mapped file. Holding our file, or the storage in a borrowed one, keeps the addresses in place."""
 
-    storage: UntypedStorage
+    storage: UntypedStorage | None
     file: OffloadFile | system.FileMapping
     address: int
     nbytes: int
@@ -110,7 +110,7 @@ def locate(tensor: Tensor) -> Span | None:
     if file is None or not tensor.numel():
         return None
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return Span(storage, file, address, (last + 1) * tensor.element_size())
+    return Span(None if isinstance(file, OffloadFile) else storage, file, address, (last + 1) * tensor.element_size())
 
 
 def is_written(tensor: Tensor) -> bool:
@@ -171,10 +171,6 @@ def evict_at(address: int, nbytes: int) -> None:
             span = Span(storage, mapping, address, nbytes)
             span.unmap()
             span.drop_cache()
-
-
-def any_mapped() -> bool:
-    return bool(_files() or len(_BORROWED))
 
 
 def unmap_own() -> None:

@@ -66,13 +66,12 @@ def make_plan(
     homes = draft.homes(inventory)
     runs: dict[str, int | Literal["cpu"]] = {name: draft.runs_on.get(name, "cpu") for name in inventory.blocks}
     resident = dict.fromkeys(places, 0) | {place: fit.resident for place, fit in draft.fits.items()}
+    places_by_key = mapped or _coarse(inventory, homes, rooms["cpu"] - draft.fits["cpu"].working)
     return Plan(
         homes=homes,
         runs_on=runs,
         block_bytes=_block_bytes(inventory, homes),
-        device_map=maps.collapse(
-            {name: place for key, place in (mapped or _coarse(inventory, homes)).items() for name in layout.names[key]}
-        ),
+        device_map=maps.collapse({name: place for key, place in places_by_key.items() for name in layout.names[key]}),
         resident=resident,
         working=dict.fromkeys(places, 0) | {place: fit.working for place, fit in draft.fits.items()},
         overhead={place: overhead.get(place, 0) for place in places},
@@ -194,12 +193,21 @@ def _too_small(place: Place, budgets: Mapping[Place, int], floor: int, overhead:
     return BudgetError(message, place, smallest)
 
 
-def _coarse(inventory: Inventory, homes: Mapping[str, Homes]) -> dict[str, Place]:
+def _coarse(inventory: Inventory, homes: Mapping[str, Homes], room: int) -> dict[str, Place]:
     """Give each block the farthest home of its weights: a map that named single tensors would split the blocks."""
     places: dict[str, Place] = {}
+    sizes = [sum(inventory.costs[key].weight for key in keys) for keys in inventory.group_keys]
     for keys in inventory.group_keys:
         used = {homes[key].weight for key in keys}
         places |= dict.fromkeys(keys, "disk" if "disk" in used else "cpu" if "cpu" in used else used.pop())
+    # Blocks that lay partly on a device bring more to RAM than it held. If it is full, the last go to disk.
+    excess = sum(inventory.costs[key].weight for key, place in places.items() if place == "cpu") - room
+    if excess > 0:
+        excess += 2 * max(sizes)  # For weights on their way from the disk.
+    for keys, size in zip(reversed(inventory.group_keys), reversed(sizes), strict=True):
+        if excess > 0 and any(places[key] == "cpu" for key in keys):
+            places |= dict.fromkeys(keys, "disk")
+            excess -= size
     return {key: places[key] for key in inventory.costs}
 
 

@@ -51,7 +51,7 @@ def text(length=6):
 
 
 def build(kind, name, **tiny):
-    return kind.from_pretrained(name) if name else kind(kind.config_class(**tiny))
+    return kind.from_pretrained(name, use_kernels=False) if name else kind(kind.config_class(**tiny))
 
 
 def gpt2(name=None, **options):

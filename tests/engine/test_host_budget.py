@@ -12,7 +12,7 @@ MIB = 1 << 20
 
 # The state is 1 GiB and the weights alone 256 MiB, in a budget of 400 MiB above the interpreter's own needs.
 SCRIPT = """
-import json, re, sys, warnings
+import gc, json, re, sys, warnings
 from functools import partial
 from pathlib import Path
 import lightning as L, safetensors.torch, torch
@@ -31,7 +31,8 @@ big = partial(stack, 16, 1024, hidden=2048)
 
 class Late(Regressor):
     def __init__(self, **options):
-        super().__init__(lambda: None, data=partial(loader, batches=5, width=1024, size=256 if case == "activations" else 4), **options)
+        data = partial(loader, batches=5, width=1024, size=256 if case == "activations" else 4)
+        super().__init__(lambda: None, data=data, **options)
 
     def configure_model(self):
         if self.net is None and case == "frozen":
@@ -73,7 +74,7 @@ meter = engine_of(first).host.meter
 if case in ("strategy", "callback", "frozen"):
     first.save_checkpoint("last.ckpt")
     del first, module
-    __import__("gc").collect()
+    gc.collect()
     trainer(max_epochs=2, limit_train_batches=2).fit(Late(), ckpt_path="last.ckpt")
 print(json.dumps({"peak": status("VmHWM"), "budget": budget, "read": meter.disk_read, "written": meter.disk_written}))
 """
