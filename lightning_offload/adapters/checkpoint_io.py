@@ -79,6 +79,7 @@ class _Sink:
         try:
             for start in range(0, len(data), _PIECE):
                 piece = np.frombuffer(data[start : start + _PIECE], np.uint8)
+                mapped.read_ahead_at(piece.ctypes.data, piece.nbytes)
                 self._file.write(piece.data)
                 self._advance(piece.nbytes)
             if len(data) >= system.PAGE:

@@ -43,6 +43,7 @@ class Governor:
         self._overhead: Sizes = {}
         self._running: Sizes = {}  # The saved activations of the one block that runs, which no policy can avoid.
         self._wish: Sizes = {}
+        self._working: dict[Place, tuple[int, int]] = {}  # As last planned, and how much of it was in no buffer.
 
     def ceiling(self, place: Place) -> int:
         """Return the level at which we act, a little under the budget."""
@@ -55,11 +56,19 @@ class Governor:
             self._base[place] = max(0, gauge.held() - resident[place])
         self._overhead = {place: base + self._margins[place] for place, base in self._base.items()}
         self._overhead["cpu"] += _WARM_UP
-        self._running, self._wish, self.learned = {}, {}, False
+        self._running, self._wish, self._working, self.learned = {}, {}, {}, False
 
     def plan(self, make: Callable[[Sizes, Sizes], Plan], largest_weight: int) -> Plan:
         """Return the plan that `make(overhead, activations)` gives for what is known so far."""
         if self.learned:
+            plan = self._insist(make)
+            # A peak was explained in part by working memory that no buffer of ours took. It stays if that shrinks.
+            owed = {place: min(loose, was - plan.working[place]) for place, (was, loose) in self._working.items()}
+            self._working = {}
+            if all(size <= 0 for size in owed.values()):
+                return plan
+            for place, size in owed.items():
+                self._overhead[place] += max(size, 0)
             return self._insist(make)
         room = {place: max(0, self.budgets[place] - self._overhead[place]) for place in self.computes}
         for share in (_IF_ALL_FITS, _OTHERWISE):
@@ -121,7 +130,10 @@ class Governor:
             # Working memory that went unused can be spent, as long as the next plan will still be one that offloads.
             unused = plan.working[place] // 2 * (offloaded > 4 * plan.working[place])
             overhead = max(self.peak(place, window) - explained, self._base[place] - unused) + self._margins[place]
-            self._overhead[place] = max(overhead, self._overhead[place]) if grow_only and self.learned else overhead
+            if grow_only and self.learned:  # With something to spare, or a creeping peak would cost a plan each step.
+                overhead = max(overhead, self._overhead[place]) + self._margins[place] // 4
+            self._overhead[place] = overhead
+            self._working[place] = (plan.working[place], plan.working[place] - window.buffer_bytes(place))
             needed = activations.needed.peak[place]
             self._running[place] = needed if self._policy == "keep" else min(needed, activations.largest[place])
             self._wish[place] = needed - self._running[place] if self._policy == "auto" else 0

@@ -50,8 +50,8 @@ class Machinery:
         # Backward runs on a thread for each device, and any thread may read a late parameter.
         lock = self.lock = threading.RLock()
         self.links = {device: Link(device, host) for device in devices if device.type != "cpu"}
-        self.window = Window(host, lock)
         self.gradients = Gradients(host, lock, lambda nbytes: governor.host.held() + 4 * nbytes < governor.host.ceiling)
+        self.window = Window(host, lock, self.gradients.stored)
         self.activations = Activations(policy, host, self.window, lock)
         self.activations.links = self.links
         self.residency = Residency(host, self.gradients, devices[0], progress)

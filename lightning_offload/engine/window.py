@@ -1,7 +1,7 @@
 """The sliding window of blocks whose weights are at hand: fetched from disk, and copied to their device."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -61,8 +61,8 @@ class _Hold:
 
 
 class Window:
-    def __init__(self, host: Host, lock: threading.RLock) -> None:
-        self._host, self._lock = host, lock
+    def __init__(self, host: Host, lock: threading.RLock, gradient_of: Callable[[Tensor], Tensor | None]) -> None:
+        self._host, self._lock, self._gradient_of = host, lock, gradient_of
         self._host_casts = Pool(host.arena.buffer)
         self._origins: WeakKeyDictionary[UntypedStorage, Origin] = WeakKeyDictionary()
         self._holds: dict[Station, _Hold] = {}
@@ -125,6 +125,8 @@ class Window:
             guards.catch_up(params)
         if hold.spans is None:
             tensors = params + [buffer for _, _, buffer in station.buffers()]
+            if in_backward():  # Earlier gradients are about to be added to.
+                tensors += [grad for param in params if (grad := self._gradient_of(param)) is not None]
             hosted = (leaf for tensor in tensors if tensor.is_cpu for leaf in leaves(tensor))
             hold.spans = [span for leaf in hosted if (span := mapped.locate(leaf))]
             hold.fetches = [self._host.disk.fetch(*half) for half in (hold.spans[::2], hold.spans[1::2]) if half]
@@ -177,6 +179,12 @@ class Window:
             if in_backward():
                 self._casts[id(param), dtype] = cast
             return cast
+
+    def buffer_bytes(self, place: int | str) -> int:
+        """Count the working memory in a place that lies in buffers or mapped pages."""
+        if place == "cpu":
+            return self._host.buffers.nbytes + self.peak_mapped_bytes
+        return sum(link.buffers.nbytes for link in self._links if link.device.index == place)
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
         """Tell which weight a tensor is a copy of, or a view of a copy of."""

@@ -69,7 +69,7 @@ class Disk:
     def fetch(self, *spans: Span) -> Job:
         """Bring the pages of mapped tensors in."""
         self._meter.disk_read += sum(span.nbytes for span in spans)
-        return self._submit("fetch", [span.populate for span in spans])
+        return self._submit("fetch", [span.read_ahead for span in spans] + [span.populate for span in spans])
 
     def evict(self, *spans: Span) -> Job:
         for span in spans:
@@ -136,8 +136,7 @@ def _transfer(home: Tensor, buffer: Tensor, write: bool) -> Callable[[], None]:
         span.populate()
         target, source = (home, buffer) if write else (buffer, home)
         ctypes.memmove(target.data_ptr(), source.data_ptr(), nbytes)
-        span.unmap()
-        span.drop_cache()
+        span.evict()
 
     def direct() -> None:
         assert fd is not None

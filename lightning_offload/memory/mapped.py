@@ -31,10 +31,9 @@ class OffloadFile:
             self._memory = mmap.mmap(file.fileno(), size)
             self.fd = os.dup(file.fileno())
         self.address = system.address_of(self._memory)
-        # Direct I/O drops whole folios from the page cache, so it is for files where no two tensors share one.
-        self.direct_fd = system.open_direct(self.fd) if alignment == system.HUGE_PAGE else None
-        if alignment == system.HUGE_PAGE:
-            system.use_huge_pages(self.address, size)
+        self.direct_fd = system.open_direct(self.fd)
+        # Direct I/O drops whole folios from the page cache, so no fault may bring in one that two tensors share.
+        (system.use_huge_pages if alignment == system.HUGE_PAGE else system.use_single_pages)(self.address, size)
         for fd in {self.fd, self.direct_fd} - {None}:
             weakref.finalize(self, os.close, fd).atexit = False  # type: ignore[arg-type]
         _FILES.add(self)
@@ -75,8 +74,17 @@ class Span(NamedTuple):
         """The memory that it takes when it is mapped, in whole pages or huge pages."""
         return system.round_up(self.nbytes, self.file.alignment if isinstance(self.file, OffloadFile) else 1)
 
+    def read_ahead(self) -> None:
+        if isinstance(self.file, OffloadFile) and self.file.alignment == system.PAGE:
+            system.read_ahead(self.address, self.nbytes)
+
     def populate(self) -> None:
+        self.read_ahead()
         system.populate(self.address, self.nbytes)
+
+    def evict(self) -> None:
+        self.unmap()
+        self.drop_cache()
 
     def unmap(self) -> None:
         """Take the pages out of the resident set."""
@@ -159,18 +167,21 @@ def evict_all(from_owner: bool = True) -> None:
         system.drop_cache(file.fd, 0, file.used)
 
 
+def read_ahead_at(address: int, nbytes: int) -> None:
+    """Start reading the bytes at an address, if they are a small mapped tensor's and would come page by page."""
+    for file in _files():
+        if 0 <= address - file.address < file.used:
+            Span(None, file, address, nbytes).read_ahead()
+
+
 def evict_at(address: int, nbytes: int) -> None:
     """Take the bytes at an address out of RAM, if they are a mapped tensor's."""
     for file in _files():
         if 0 <= address - file.address < file.used:
-            extent = system.round_up(nbytes, file.alignment)
-            system.unmap_shared(address, extent)
-            system.drop_cache(file.fd, address - file.address, extent)
+            Span(None, file, address, nbytes).evict()
     for storage, mapping in list(_BORROWED.items()):
         if 0 <= address - storage.data_ptr() < storage.nbytes() and _borrowed_file(storage):
-            span = Span(storage, mapping, address, nbytes)
-            span.unmap()
-            span.drop_cache()
+            Span(storage, mapping, address, nbytes).evict()
 
 
 def unmap_own() -> None:

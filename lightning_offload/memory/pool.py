@@ -26,6 +26,10 @@ class Pool:
         self._buffers: list[UntypedStorage] = []
         self._high_water = 0
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._buffers))
+
     def take(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return an uninitialised tensor with the shape and element order of `like`."""
         nbytes = self.size_for(max(like.numel(), 1) * (dtype or like.dtype).itemsize)
@@ -40,7 +44,7 @@ class Pool:
     def _make_room(self, nbytes: int, idle: list[UntypedStorage]) -> None:
         """Free idle buffers of other sizes, once they are more than a quarter of the most that was ever in use."""
         spare = sum(map(len, idle))
-        self._high_water = max(self._high_water, sum(map(len, self._buffers)) - spare + nbytes)
+        self._high_water = max(self._high_water, self.nbytes - spare + nbytes)
         while idle and spare > self._high_water // 4:
             spare -= len(idle[0])
             self._buffers.remove(idle.pop(0))

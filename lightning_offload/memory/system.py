@@ -18,7 +18,7 @@ PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
 
 # Python's own mmap.madvise holds the GIL, and lacks the newer of these.
-_RANDOM, _DONTNEED, _REMOVE, _DONTFORK, _HUGEPAGE, _PAGEOUT, _POPULATE_READ = 1, 4, 9, 10, 14, 21, 22
+_RANDOM, _WILLNEED, _DONTNEED, _REMOVE, _DONTFORK, _HUGEPAGE, _PAGEOUT, _POPULATE_READ = 1, 3, 4, 9, 10, 14, 21, 22
 _libc = ctypes.CDLL(None, use_errno=True) if LINUX else None
 
 
@@ -53,6 +53,16 @@ def use_huge_pages(address: int, nbytes: int) -> None:
     """Make each fault bring in one huge page, and nothing of the tensor behind it."""
     if not _advise(address, nbytes, _HUGEPAGE):
         _advise(address, nbytes, _RANDOM)
+
+
+def use_single_pages(address: int, nbytes: int) -> None:
+    """Make each fault bring in one page, and nothing around it."""
+    _advise(address, nbytes, _RANDOM)
+
+
+def read_ahead(address: int, nbytes: int) -> None:
+    """Start reading exactly this range of a mapped file."""
+    _advise(address, nbytes, _WILLNEED)
 
 
 def populate(address: int, nbytes: int) -> None:
