@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from benchmarks.suites import Suites, Table
 
-SUITES = ("peers", "targets", "large", "width", "budgets")
+SUITES = ("peers", "targets", "predict", "large", "width", "budgets")
 
 
 def plot(table: Table, path: Path) -> None:

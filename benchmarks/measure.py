@@ -30,7 +30,7 @@ def measure(job: Job, scratch: Path, limit: float | None = None, page_cache: boo
     if job.task != "fit":
         if not weights.exists():
             _start(replace(job, system="save"), folder).wait()
-        _make_cold(weights)
+        make_cold(weights)
     process, peak, began = _start(job, folder), 0, time.monotonic()
     watched = (str(folder / "offload"), str(weights))
     while process.poll() is None:
@@ -86,7 +86,7 @@ def _cached_bytes(path: str) -> int:
     return counts[0] * mmap.PAGESIZE
 
 
-def _make_cold(folder: Path) -> None:
+def make_cold(folder: Path) -> None:
     for path in folder.iterdir():
         with open(path, "rb") as file:
             os.fsync(file.fileno())

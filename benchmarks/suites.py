@@ -91,8 +91,13 @@ class Suites:
         table += self._against("W, 4 × 512", replace(STOCK, batch=4, steps=2), lambda stock: stock.peak_memory / 3)
         table += self._against("W, all fits", replace(STOCK, steps=7), lambda stock: None)
         table += self._against("tiny MLP", Job("stock", "mlp", batch=32, warm_up=500, steps=5000), lambda stock: None)
+        return table
+
+    def predict(self) -> Table:
+        """Inference from a safetensors file, which is dropped from the page cache before each batch."""
+        table = []
         for tokens in (64, 512):
-            # Accelerate's budget counts weights alone. Ours gets the peak that its process has with that budget.
+            # Accelerate's budget counts weights alone. Ours is its peak resident set, without its page cache.
             job = Job("accelerate", task="predict", budget=GIB // 4, tokens=tokens, warm_up=2)
             rows = self._against(f"predict, {tokens} tokens", job, lambda peer: peer.peak_rss, peer="Accelerate")
             in_ram = self._measure("predict in RAM", replace(job, system="stock", budget=None))

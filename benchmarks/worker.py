@@ -22,16 +22,20 @@ from torch.utils.data import DataLoader
 
 from benchmarks import peers, workloads
 from benchmarks.job import Job, Result
+from benchmarks.measure import make_cold
 from lightning_offload import OffloadCallback, OffloadPrecision, OffloadStrategy
 
 
 class Clock(L.Callback):
     """Marks the start of each step. Work that lags behind one step falls into the next, so nothing escapes."""
 
-    def __init__(self, job: Job):
+    def __init__(self, job: Job, folder: Path):
+        self.weights = folder.parent / f"weights-{job.model}"
         self.job, self.began, self.marks, self.meter = job, time.perf_counter(), [], None
 
     def mark(self):
+        if self.job.task == "predict":
+            make_cold(self.weights)
         if self.job.device == "cuda":
             torch.cuda.synchronize()
         # The counters take as long as a tiny model's step.
@@ -106,7 +110,7 @@ def make_trainer(job: Job, folder: Path, callbacks: list, **flags) -> L.Trainer:
 
 
 def run_lightning(job: Job, folder: Path, make_model, data: list) -> Result:
-    clock, phases = Clock(job), {}
+    clock, phases = Clock(job, folder), {}
     module, loader = workloads.Module(job, make_model), DataLoader(data, batch_size=None)
     trainer = make_trainer(job, folder, [clock], max_epochs=1)
     (trainer.predict if job.task == "predict" else trainer.fit)(module, loader)
@@ -119,7 +123,7 @@ def run_lightning(job: Job, folder: Path, make_model, data: list) -> Result:
         phases["validate"] = _timed(trainer.validate, module, few, verbose=False)
         del trainer, module
         gc.collect()
-        clock = Clock(job)
+        clock = Clock(job, folder)
         trainer = make_trainer(job, folder, [clock], max_epochs=2, limit_train_batches=1)
         trainer.fit(workloads.Module(job, make_model), few, ckpt_path=folder / "last.ckpt")
         phases["resume"] = clock.marks[0][0] - clock.began
@@ -145,7 +149,7 @@ def main() -> None:
     make_model = partial(workloads.build, job, weights)
     data = workloads.batches(job, (job.warm_up + job.steps + 1) * job.accumulate)
     if job.system in peers.LOOPS:
-        clock = Clock(job)
+        clock = Clock(job, folder)
         loss, parameters = peers.LOOPS[job.system](job, folder / "offload", make_model, data, clock.mark)
         result = replace(clock.result(), loss=loss, parameters=parameters)
     else:

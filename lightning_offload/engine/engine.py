@@ -1,14 +1,14 @@
 """The engine as its adapters see it: build, place, run batches, step, close."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_iter
 
 from lightning_offload.engine import twins
 from lightning_offload.engine.governor import Governor
@@ -191,7 +191,7 @@ class Engine:
         """Before a batch: plan again if something was learned, has changed or is about to."""
         assert self.plan is not None
         governor, parts = self.governor, self.parts
-        size = sum(leaf.numel() for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
+        size = sum(leaf.numel() for leaf in tree_iter(batch) if isinstance(leaf, Tensor))
         grows = 0 < 1.02 * self._largest_batch < size
         changed = self._sign() != self._signature
         due = self._measured > 0 and self._lessons > 0
@@ -242,12 +242,12 @@ class Engine:
         """Surround the user's step for one batch."""
         self._review(batch)
         counts = self._warm and training == self._training
-        with self.parts.running(training) if self.parts.intercepting else ExitStack():
+        with self.parts.running(training) if self.parts.intercepting else nullcontext():
             yield
         self._measured += counts
 
     def backward(self) -> AbstractContextManager[None]:
-        return self.parts.backward() if self.parts.intercepting else ExitStack()  # type: ignore[return-value]
+        return self.parts.backward() if self.parts.intercepting else nullcontext()
 
     def step_elementwise(self, optimizer: Optimizer, may_lag: bool) -> None:
         """Step an optimizer for which `twins.is_elementwise` holds, without its hooks."""

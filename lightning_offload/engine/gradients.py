@@ -292,6 +292,9 @@ class Gradients(GradientMath):
 
     # Arithmetic
 
+    def clip_norm(self, params: Sequence[Tensor], max_norm: float) -> Tensor:
+        return super().clip_norm(params, max_norm) if self.rooms else GradientMath().clip_norm(params, max_norm)
+
     def norms(self, params: Sequence[Tensor]) -> list[Tensor]:
         self._norms_asked = True
         held, plain = self._split(params)

@@ -1,5 +1,6 @@
 """Hold signals back, so that Ctrl-C or a handler that saves a checkpoint never meets half an update."""
 
+import _signal  # The same functions without the conversion to enums, which takes ten times as long.
 import signal
 import threading
 from collections.abc import Iterator
@@ -18,13 +19,13 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     arrived: dict[int, Any] = {}
-    handlers = {number: handler for number in _HELD if callable(handler := signal.getsignal(number))}
+    handlers = {number: handler for number in _HELD if callable(handler := _signal.getsignal(number))}
     try:
         for number in handlers:
-            signal.signal(number, arrived.setdefault)
+            _signal.signal(number, arrived.setdefault)
         yield
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         for number, frame in arrived.items():
             handlers[number](number, frame)

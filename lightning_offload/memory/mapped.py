@@ -91,7 +91,7 @@ class Span(NamedTuple):
         if isinstance(self.file, OffloadFile):
             system.unmap_shared(self.address, self.extent)
         else:
-            system.unmap_private(self.address, self.nbytes)
+            system.unmap_private(*self._widened()[1:])
 
     def drop_cache(self) -> None:
         """Take unmapped pages out of RAM altogether."""
@@ -99,7 +99,17 @@ class Span(NamedTuple):
             system.drop_cache(self.file.fd, self.offset, self.extent)
             return
         with suppress(OSError), open(self.file.path, "rb") as file:  # The user may have deleted it.
-            system.drop_cache(file.fileno(), self.offset, self.nbytes, dirty=False)
+            offset, _, nbytes = self._widened()
+            system.drop_cache(file.fileno(), offset, nbytes, dirty=False)
+
+    def _widened(self) -> tuple[int, int, int]:
+        """Return the offset, address and size with the huge pages at both ends, which neighbours in a file share."""
+        assert isinstance(self.file, system.FileMapping)
+        start = max(self.file.start, self.address - self.offset % system.HUGE_PAGE)
+        stop = min(
+            self.file.stop, self.address + system.round_up(self.offset + self.nbytes, system.HUGE_PAGE) - self.offset
+        )
+        return self.offset - (self.address - start), start, stop - start
 
 
 _FILES: weakref.WeakSet[OffloadFile] = weakref.WeakSet()
@@ -151,6 +161,8 @@ def borrow(storages: Iterable[UntypedStorage]) -> None:
         index = bisect.bisect_right(files, storage.data_ptr(), key=lambda file: file.start) - 1
         if index >= 0 and storage.data_ptr() + storage.nbytes() <= files[index].stop:
             _BORROWED[storage] = files[index]
+    for file in {_BORROWED[storage] for storage in unknown if storage in _BORROWED}:
+        system.use_huge_pages(file.start, file.stop - file.start)
 
 
 def evict_all(from_owner: bool = True) -> None:
@@ -161,7 +173,10 @@ def evict_all(from_owner: bool = True) -> None:
     for reference in _BORROWED.keyrefs():
         if (storage := reference()) is not None and (mapping := _borrowed_file(storage)):
             span = Span(storage, mapping, storage.data_ptr(), storage.nbytes())
-            (system.unmap_private if from_owner else system.page_out)(span.address, span.nbytes)
+            if from_owner:
+                span.unmap()
+            else:
+                system.page_out(span.address, span.nbytes)
             span.drop_cache()
     for file in files:
         system.drop_cache(file.fd, 0, file.used)

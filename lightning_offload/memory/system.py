@@ -98,10 +98,8 @@ def is_written(address: int, nbytes: int) -> bool:
 
 
 def unmap_private(address: int, nbytes: int) -> None:
-    """Take the pages of a private file mapping out of this process. No other thread may write them meanwhile."""
-    start, stop = round_up(address, PAGE), (address + nbytes) // PAGE * PAGE
-    if start < stop:
-        _advise(start, stop - start, _PAGEOUT if is_written(address, nbytes) else _DONTNEED)
+    """Take whole pages of a private file mapping out of this process. No other thread may write them meanwhile."""
+    _advise(address, nbytes, _PAGEOUT if is_written(address, nbytes) else _DONTNEED)
 
 
 def drop_cache(fd: int, offset: int, nbytes: int, dirty: bool = True) -> None:
