@@ -97,13 +97,13 @@ class Attachment:
             self._setting_up.enter_context(self.engine.spilling(building.SHARE))
 
     def _building(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
-        return building.building(self.engine, self._trainer.precision_plugin, empty_init)
+        return building.building(self.engine, self._trainer.precision_plugin, empty_init, shows_progress(self._trainer))
 
     def _load_model_state_dict(
         self, stock: Callable[..., None], checkpoint: Mapping[str, Any], strict: bool = True
     ) -> None:
         module = self._trainer.lightning_module
-        with self.engine.spilling(building.SHARE):
+        with building.spilling(self.engine, "Loading the weights", shows_progress(self._trainer)):
             self.engine.find_mapped_weights(module)
             state_dict = building.sparing_borrowed(self.engine, module, checkpoint["state_dict"])
             stock({**checkpoint, "state_dict": state_dict}, strict=strict)

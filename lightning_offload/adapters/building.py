@@ -11,6 +11,7 @@ from lightning.fabric.utilities.init import _EmptyInit
 from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 
+from lightning_offload.adapters.progress import byte_bar
 from lightning_offload.engine.engine import Engine
 from lightning_offload.memory.host import is_borrowed
 from lightning_offload.memory.tensors import has_storage, plain_torch
@@ -20,11 +21,18 @@ SHARE = 0.5
 
 
 @contextmanager
-def building(engine: Engine, precision: Precision, empty_init: bool | None) -> Iterator[None]:
+def building(engine: Engine, precision: Precision, empty_init: bool | None, show_progress: bool) -> Iterator[None]:
     """Stand in for `Strategy.tensor_init_context`: new tensors go to RAM and then to disk, never to a device."""
     # transformers would load on threads of its own, where no mode of this thread applies.
     synchronous_loading = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    with synchronous_loading, _EmptyInit(bool(empty_init)), precision.tensor_init_context(), engine.spilling(SHARE):
+    within_budget = spilling(engine, "Building the model", show_progress)
+    with synchronous_loading, _EmptyInit(bool(empty_init)), precision.tensor_init_context(), within_budget:
+        yield
+
+
+@contextmanager
+def spilling(engine: Engine, title: str, show_progress: bool) -> Iterator[None]:
+    with byte_bar(title, None, show_progress) as bar, engine.spilling(SHARE, bar.update):
         yield
 
 

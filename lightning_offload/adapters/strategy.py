@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_offload.adapters import building, progress
-from lightning_offload.adapters.attachment import Attachment, default_folder
+from lightning_offload.adapters.attachment import Attachment, default_folder, shows_progress
 from lightning_offload.adapters.flush import flushing
 from lightning_offload.adapters.import_name import repr_with_remedy
 from lightning_offload.adapters.precision import upgrade
@@ -146,9 +146,11 @@ class OffloadStrategy(ReplicaStrategy):
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Serve `trainer.init_module()`, which comes before any run."""
-        track = partial(progress.track, enabled=False)
-        engine = Engine(self._own_settings(), [CPU], default_folder(_calling_root()), track, self.num_processes)
-        with closing(engine), building.building(engine, self.precision_plugin, empty_init):
+        trainer = _calling_trainer()
+        show = trainer is not None and shows_progress(trainer)
+        folder = default_folder(None if trainer is None else trainer.default_root_dir)
+        engine = Engine(self._own_settings(), [CPU], folder, partial(progress.track, enabled=show), self.num_processes)
+        with closing(engine), building.building(engine, self.precision_plugin, empty_init, show):
             yield
 
     # Running
@@ -199,12 +201,12 @@ class OffloadStrategy(ReplicaStrategy):
         return super().__getstate__() | {"engine": None}
 
 
-def _calling_root() -> str | None:
-    """Return the root folder of the Trainer whose `init_module` is being entered. A strategy has no link to it yet."""
+def _calling_trainer() -> Trainer | None:
+    """Return the Trainer whose `init_module` is being entered. A strategy has no link to it yet."""
     frames = (
         frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "init_module"
     )
-    return next((owner.default_root_dir for owner in frames if isinstance(owner, Trainer)), None)
+    return next((owner for owner in frames if isinstance(owner, Trainer)), None)
 
 
 def _follow(bridge: "ConfigBridge", settings: Settings) -> Settings:

@@ -61,11 +61,11 @@ class Engine:
         self._lessons = self._measured = self._largest_batch = self._unallocated = self._watchers = 0
 
     @contextmanager
-    def spilling(self, share: float) -> Iterator[None]:
+    def spilling(self, share: float, advance: Callable[[int], object] | None = None) -> Iterator[None]:
         """Keep the code inside under the RAM budget: once it has used `share` of the room, new tensors go to disk."""
         gauge = self.governor.host
         held = gauge.held()
-        with self.watching(), Spill(self.host, gauge, held + int(share * (gauge.ceiling - held))):
+        with self.watching(), Spill(self.host, gauge, held + int(share * (gauge.ceiling - held)), advance):
             yield
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Keep code that we don't control under a ceiling, by putting the tensors that it makes on disk."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ _SMALLEST = 64 << 10
 class Spill(TorchDispatchMode):
     """Once the process holds `threshold` bytes, new CPU tensors are moved to disk before anybody else sees them."""
 
-    def __init__(self, host: Host, gauge: HostGauge, threshold: int) -> None:
+    def __init__(self, host: Host, gauge: HostGauge, threshold: int, advance: Callable[[int], object] | None) -> None:
+        """`advance` is told the bytes of each large tensor that is made or written."""
         super().__init__()
+        self._advance = advance
         self._host, self._gauge, self._threshold = host, gauge, threshold
         self._untouched = self._freed = 0
         self._start = gauge.held()
@@ -49,6 +52,8 @@ class Spill(TorchDispatchMode):
 
             result = tree_map_only(Tensor, place, result)
             self._gauge.relieve()
+            if self._advance and func.overloadpacket not in UNINITIALISED and _is_large(result):
+                self._advance(result.nbytes)
         return result
 
     def _place(self, output: Tensor, uninitialised: bool) -> Tensor:
