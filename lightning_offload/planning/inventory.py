@@ -8,7 +8,7 @@ from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost
 from lightning_offload.planning.sizes import MIB
 
-SMALL = MIB
+SMALL, _TINY = MIB, 64 << 10
 
 Part = Literal["weight", "grad", "state"]
 PARTS: tuple[Part, ...] = ("weight", "grad", "state")
@@ -31,6 +31,9 @@ class Inventory:
         ]
 
         small = {key for key, cost in costs.items() if cost.buffer or cost.weight < SMALL}
+        if 4 * sum(costs[key].total for key in small) > sum(cost.total for cost in costs.values()):
+            # They are the model, so all their weights come before any of their state.
+            small = {key for key in small if costs[key].buffer or costs[key].weight < _TINY}
         first = sorted(self._spread(small), key=lambda key: costs[key].weight)
         large = self._outsized_last(self._spread(costs.keys() - small))
         trainable = [key for key in large if costs[key].grad]

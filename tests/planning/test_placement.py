@@ -158,6 +158,12 @@ def test_host_room_goes_to_small_tensors_weights_gradients_frozen_weights_and_th
     assert last == sorted(last) and last[0] < last[-1]
 
 
+def test_a_model_of_small_tensors_keeps_all_its_weights_before_any_state():
+    homes = planned(linears(*[0.5] * 200), budgets={"cpu": 320 * MIB}).homes
+    assert {each.weight for each in homes.values()} == {"cpu"}
+    assert {each.state for key, each in homes.items() if "weight" in key} == {"disk"}
+
+
 def test_less_room_evicts_a_few_tensors_spread_along_the_model():
     model = linears(*[4] * 32)
     plans = [planned(model, [0], {0: budget * MIB}) for budget in range(520, 40, -8)]
