@@ -12,7 +12,7 @@ from benchmarks import workloads
 def infinity(params: str = "nvme", sub_group: int = 10_000_000, pipelined: bool = False) -> dict:
     """ZeRO-3 with the optimizer on disk, and the weights on disk or in RAM."""
     pipeline = {"pipeline_read": pipelined, "pipeline_write": pipelined}
-    buffers = 8 if pipelined else 4
+    buffers = 16 if pipelined else 4
     on_disk = {"buffer_count": 16, "buffer_size": 8_400_000, "max_in_cpu": 0} if params == "nvme" else {}
     return {
         "zero_optimization": {

@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
 from lightning_offload.engine.modes import in_backward
+from lightning_offload.engine.reuse import Reuse
 from lightning_offload.engine.settings import Policy
 from lightning_offload.engine.staging import StandIn
 from lightning_offload.engine.stash import Entry, Ledger, Saved, Stash, check_version, place_of
@@ -70,6 +71,7 @@ class Activations:
         self.allowance: dict[Place, int] = {}
         self.kept, self.needed, self._snapshots = Ledger(), Ledger(), Ledger()
         self.largest: Counter[Place] = Counter()
+        self.reuse = Reuse(host.meter, window)
         self._sizes: dict[Station, int] = {}
         self._disk = Pool(host.disk.allocate)
         self._stashes: WeakValueDictionary[int, Stash] = WeakValueDictionary()  # By storage, while it is in place.
@@ -95,6 +97,7 @@ class Activations:
     def forget(self) -> None:
         self._sizes.clear()
         self._disk.clear()
+        self.reuse.forget()
 
     def expect(self, growth: float) -> None:
         """Prepare for a batch that is `growth` times the largest so far."""
@@ -105,6 +108,10 @@ class Activations:
 
     def shrink(self, place: Place, nbytes: int) -> int:
         """Free memory now and keep it free. Return the bytes that were asked for and couldn't be found."""
+        nbytes -= self.reuse.nbytes
+        self.reuse.limit_to(0)
+        if nbytes <= 0:
+            return nbytes
         kept = self.kept.now[place]
         self.allowance[place] = max(0, min(self.allowance[place], kept) - nbytes)
         self.enforce(place)
@@ -116,6 +123,8 @@ class Activations:
 
     def run(self, station: Station, func: Callable[..., Any], args: Any, kwargs: Any, whole: bool) -> Any:
         """Run `func` as a block's forward, or a part of it."""
+        if in_backward():
+            self.reuse.notice_second_run()
         if not torch.is_grad_enabled() or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             return func(*args, **kwargs)
         call = _Call(station, self._last, _outer_hooks())

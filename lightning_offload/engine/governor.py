@@ -1,5 +1,6 @@
 """Learn from the running model how much memory it takes beside its state, so that plans can use the rest."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -43,7 +44,13 @@ class Governor:
         self._overhead: Sizes = {}
         self._running: Sizes = {}  # The saved activations of the one block that runs, which no policy can avoid.
         self._wish: Sizes = {}
+        self._reuse = 0  # Wished for in RAM as well, but no reason to offload: see Note [Reuse].
         self._working: dict[Place, tuple[int, int]] = {}  # As last planned, and how much of it was in no buffer.
+        # An earlier run's model lies in reference cycles, and some only come apart in a second pass.
+        for _ in range(2):
+            if 2 * self.host.held() > self.budgets["cpu"]:
+                gc.collect()
+                trim_heap()
 
     def ceiling(self, place: Place) -> int:
         """Return the level at which we act, a little under the budget."""
@@ -56,7 +63,7 @@ class Governor:
             self._base[place] = max(0, gauge.held() - resident[place])
         self._overhead = {place: base + self._margins[place] for place, base in self._base.items()}
         self._overhead["cpu"] += _WARM_UP
-        self._running, self._wish, self._working, self.learned = {}, {}, {}, False
+        self._running, self._wish, self._working, self._reuse, self.learned = {}, {}, {}, 0, False
 
     def plan(self, make: Callable[[Sizes, Sizes], Plan], largest_weight: int) -> Plan:
         """Return the plan that `make(overhead, activations)` gives for what is known so far."""
@@ -86,7 +93,10 @@ class Governor:
         hard = {place: size + self._running.get(place, 0) for place, size in self._overhead.items()}
         while True:
             try:
-                return make(hard, self._wish)
+                plan = make(hard, self._wish)
+                if self._reuse and plan.offloads:
+                    return make(hard, self._wish | {"cpu": self._wish["cpu"] + self._reuse})
+                return plan
             except BudgetError as error:
                 if error.place == "disk":
                     raise
@@ -97,14 +107,17 @@ class Governor:
                     return make(hard, self._wish)
                 hard[error.place] -= short
 
-    def allowance(self, plan: Plan) -> Sizes:
-        """Return the bytes that saved activations may take in each place."""
+    def allowance(self, plan: Plan) -> tuple[Sizes, int]:
+        """Return the bytes that saved activations may take in each place, and results kept for reuse in RAM."""
         left = {
             place: max(0, self.budgets[place] - overhead - plan.resident[place] - plan.working[place])
             for place, overhead in self._overhead.items()
         }
         # Until it is measured, half of the room is for what the model holds without saving it, such as its logits.
-        return left if self.learned else {place: size // 2 for place, size in left.items()}
+        if not self.learned:
+            return {place: size // 2 for place, size in left.items()}, 0
+        spare = max(0, min(self._reuse, left["cpu"] - self._wish.get("cpu", 0)))
+        return left | {"cpu": left["cpu"] - spare}, spare
 
     def is_tight(self, plan: Plan) -> bool:
         """Tell whether a plan offloads, or counts on more than half of the RAM budget."""
@@ -127,6 +140,7 @@ class Governor:
         for place in self.gauges:
             offloaded = plan.resident["disk"] + (0 if place == "cpu" else plan.resident["cpu"])
             explained = resident[place] + plan.working[place] + activations.kept.peak[place]
+            explained += activations.reuse.nbytes if place == "cpu" else 0
             # Working memory that went unused can be spent, as long as the next plan will still be one that offloads.
             unused = plan.working[place] // 2 * (offloaded > 4 * plan.working[place])
             overhead = max(self.peak(place, window) - explained, self._base[place] - unused) + self._margins[place]
@@ -137,10 +151,12 @@ class Governor:
             needed = activations.needed.peak[place]
             self._running[place] = needed if self._policy == "keep" else min(needed, activations.largest[place])
             self._wish[place] = needed - self._running[place] if self._policy == "auto" else 0
+        self._reuse = activations.reuse.wish
         self.learned = True
 
     def expect(self, growth: float) -> None:
         """Prepare for a batch that is `growth` times the largest so far."""
+        self._reuse = int(self._reuse * growth)
         for place in self.computes if self.learned else ():
             steady = self._base[place] + self._margins[place]
             grown = int((max(0, self._overhead[place] - steady) + self._running.get(place, 0)) * (growth - 1))

@@ -21,7 +21,8 @@ from lightning_offload.engine import guards
 from lightning_offload.gradient_math import GradientMath
 from lightning_offload.memory.host import Home, Host, home_of
 from lightning_offload.memory.link import Link
-from lightning_offload.memory.tensors import in_order_of, is_aliased, plain_torch, same_order, storage_id, users
+from lightning_offload.memory.tensors import flat, in_order_of, is_aliased, plain_torch, same_order, storage_id, users
+from lightning_offload.planning.sizes import MIB
 
 
 class Room(NamedTuple):
@@ -120,7 +121,7 @@ class Gradients(GradientMath):
             self._collect(param)
             grad = in_order_of(param, grad)
             first = param not in self._held and guards.real_grad(param) is None
-            norm = torch.linalg.vector_norm(grad, dtype=param.dtype) if first and self._norms_wanted else None
+            norm = self._norm(grad, param.dtype) if first and self._norms_wanted else None
             self._in_flight[param] = (grad.nbytes, norm)
             if link is None:
                 self.bucket.push(None, grad, param)
@@ -133,6 +134,17 @@ class Gradients(GradientMath):
                 # Each copy on its way holds a gradient on the device, so the host must not run far ahead.
                 while sum(nbytes for nbytes, _ in self._in_flight.values()) > max(self.in_flight_limit, grad.nbytes):
                     self._collect(next(iter(self._in_flight)))
+
+    def _norm(self, grad: Tensor, dtype: torch.dtype) -> Tensor:
+        if not grad.is_cpu or grad.nbytes < MIB or dtype != torch.float32:
+            return torch.linalg.vector_norm(grad, dtype=dtype)
+        # On the CPU that would widen the whole tensor into fresh memory, and then use one core.
+        squares = []
+        for piece in flat(grad).split(self._host.chunk // dtype.itemsize):
+            wide = piece if piece.dtype == dtype else self._host.buffers.take(piece, dtype).copy_(piece)
+            squares.append(torch.dot(wide, wide))
+            del wide
+        return torch.stack(squares).sum().sqrt()
 
     def _absorb(self, param: Tensor) -> None:
         """Take over a gradient that autograd has accumulated itself."""
@@ -189,7 +201,7 @@ class Gradients(GradientMath):
         if addend is None and not held.edits and held.values.dtype == param.dtype:
             return held
         guards.catch_up([param])  # A late update reads the values as they are now.
-        self._host.flush()
+        self._host.flush(held.values)
         values = held.values if held.values.dtype == param.dtype else self._take_memory(param, param.dtype, wide=True)
         norms = []
         for home, old, *new in self._host.pieces(values, held.values, *([] if addend is None else [addend])):
@@ -199,7 +211,7 @@ class Gradients(GradientMath):
                 for piece in new:
                     out.add_(piece)
                 if new and self._norms_wanted:
-                    norms.append(torch.linalg.vector_norm(out))
+                    norms.append(self._norm(out, param.dtype))
         return Held(values, torch.linalg.vector_norm(torch.stack(norms)) if norms else None)
 
     def flush(self) -> None:
@@ -242,8 +254,8 @@ class Gradients(GradientMath):
     def take(self, param: Tensor, out: Tensor) -> bool:
         """Move a gradient out to `out`, and tell whether there was one. Call it under `plain_torch()`."""
         self._collect(param)
-        self._host.flush()
         if held := self._held.pop(param, None):
+            self._host.flush(held.values)
             for piece, to in self._host.pieces(held.values, out):
                 with self._host.reading(piece):
                     held.expand(piece, to)

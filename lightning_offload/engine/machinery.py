@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from lightning_offload.engine.staging import Staging
 from lightning_offload.engine.stepper import Seat, Stepper
 from lightning_offload.engine.updates import Updates
 from lightning_offload.engine.window import Station, Window
-from lightning_offload.memory.heap import merging_free_blocks
+from lightning_offload.memory.heap import keeping_free_pages, merging_free_blocks
 from lightning_offload.memory.host import Host
 from lightning_offload.memory.link import Link
 from lightning_offload.memory.tensors import CPU, has_storage, is_dense, plain_torch
@@ -103,7 +103,9 @@ class Machinery:
             stations = self._make_stations(plan, layout)
             self.window.arrange(list(stations.values()), plan.lookahead)
             self.activations.arrange(list(tensors.values()))
-            self.activations.allowance = self._governor.allowance(plan)
+            self.activations.allowance, spare = self._governor.allowance(plan)
+            reuses = training and plan.offloads and not self.links and self.activations.policy == "auto"
+            self.activations.reuse.arrange(reuses, spare)
             self._calls.autocast_weights = {
                 tensors[key]
                 for key in cast
@@ -122,6 +124,8 @@ class Machinery:
         self._lean_heap.close()
         if self._governor.is_tight(plan):
             self._lean_heap.enter_context(merging_free_blocks())
+            if not self.links:
+                self._lean_heap.enter_context(keeping_free_pages())
         self.intercepting = self.active or watch or not self.activations.is_idle()
         self._calls.intercept(list(stations.values()) if self.intercepting else [], layers=plan.offloads)
         self._crossing.switch(self.active and bool(self.links))
@@ -171,8 +175,10 @@ class Machinery:
         if not training:
             self._catch_up()
         self.window.begin_pass(training)
+        self.activations.reuse.begin_pass()
+        reusing = self.activations.reuse.watching() if training else nullcontext()
         try:
-            with shadow(self._governor.host, "in_step", True):
+            with shadow(self._governor.host, "in_step", True), reusing:
                 yield
         finally:
             self.window.drain()
@@ -181,7 +187,7 @@ class Machinery:
     def backward(self) -> Iterator[None]:
         self._catch_up()
         try:
-            with shadow(self._governor.host, "in_step", True):
+            with shadow(self._governor.host, "in_step", True), self.activations.reuse.watching():
                 yield
         finally:
             self.window.drop_copies()

@@ -103,8 +103,11 @@ class Residency:
             for (place, _), batch in batches.items()
         ]
         for place, batch in self._progress("Placing the model", sized):
+            # The next step would have to fault all its pages in again, so only where the heap has lost something.
+            from_heap = any(leaf.untyped_storage().resizable() for each in batch for leaf in leaves(each))
             self._move(batch, place)
-            trim_heap()
+            if from_heap:
+                trim_heap()
         if moves:
             self._host.buffers.clear()
         for param, grad in grads.items():

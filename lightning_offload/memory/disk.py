@@ -71,6 +71,13 @@ class Disk:
         self._meter.disk_read += sum(span.nbytes for span in spans)
         return self._submit("fetch", [span.read_ahead for span in spans] + [span.populate for span in spans])
 
+    def fetch_now(self, span: Span) -> None:
+        """Do a fetch on this thread, which would only wait for it."""
+        self._meter.disk_read += span.nbytes
+        with self._meter.timing("disk_stall"):
+            self._run("fetch", [span.populate])
+        self.wait(())
+
     def evict(self, *spans: Span) -> Job:
         for span in spans:
             span.unmap()
@@ -98,15 +105,15 @@ class Disk:
         self._threads.shutdown()
 
     def _submit(self, name: str, actions: list[Callable[[], None]]) -> Job:
-        def run() -> None:
-            try:
-                with labelled(f"disk_{name}"):
-                    while actions:
-                        actions.pop(0)()  # Popped, so that its tensors are let go before the job counts as done.
-            except Exception as error:
-                self.failure = self.failure or self._explain(error, f"a {name} failed: ")
+        return self._threads.submit(self._run, name, actions)
 
-        return self._threads.submit(run)
+    def _run(self, name: str, actions: list[Callable[[], None]]) -> None:
+        try:
+            with labelled(f"disk_{name}"):
+                while actions:
+                    actions.pop(0)()  # Popped, so that its tensors are let go before the job counts as done.
+        except Exception as error:
+            self.failure = self.failure or self._explain(error, f"a {name} failed: ")
 
     def _explain(self, error: Exception, context: str = "") -> OffloadFolderError:
         cause = getattr(error, "strerror", None) or error

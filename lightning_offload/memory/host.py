@@ -14,7 +14,7 @@ from lightning_offload.memory.arena import Arena
 from lightning_offload.memory.disk import Disk, Job
 from lightning_offload.memory.meter import Meter
 from lightning_offload.memory.pool import Pool, few_sizes
-from lightning_offload.memory.tensors import bytes_of, flat, in_order_of, is_aliased, shaped_like
+from lightning_offload.memory.tensors import bytes_of, flat, in_order_of, is_aliased, shaped_like, storage_id
 
 Home = Literal["cpu", "disk"]
 
@@ -30,7 +30,7 @@ class Host:
         self.arena = Arena(accelerator)
         self.buffers = Pool(self.arena.buffer, few_sizes)
         self.chunk = 2 * system.HUGE_PAGE
-        self._writes: deque[Job] = deque()
+        self._writes: deque[tuple[Job, int]] = deque()  # Each with the id of the storage that it fills.
 
     def allocate(self, sizes: Sequence[int], home: Home) -> list[UntypedStorage]:
         return self.arena.allocate(sizes) if home == "cpu" else [self.disk.allocate(size) for size in sizes]
@@ -48,7 +48,7 @@ class Host:
     def reading(self, tensor: Tensor) -> Iterator[Tensor]:
         """Have a tensor in RAM for a while, wherever it lives."""
         if span := mapped.locate(tensor):
-            self.disk.wait([self.disk.fetch(span)])
+            self.disk.fetch_now(span)
         yield tensor
         self.evict(tensor)
 
@@ -58,15 +58,17 @@ class Host:
         if mapped.locate(piece) is None:
             yield piece
             return
-        while self._writes and (self._writes[0].done() or len(self._writes) >= _WRITES_BEHIND):
-            self.disk.wait([self._writes.popleft()])
+        while self._writes and (self._writes[0][0].done() or len(self._writes) >= _WRITES_BEHIND):
+            self.disk.wait([self._writes.popleft()[0]])
         buffer = self.buffers.take(piece)
         yield buffer
-        self._writes.append(self.disk.write((piece, buffer)))
+        self._writes.append((self.disk.write((piece, buffer)), storage_id(piece)))
 
-    def flush(self) -> None:
-        self.disk.wait(self._writes)
-        self._writes.clear()
+    def flush(self, tensor: Tensor | None = None) -> None:
+        """Wait for the writes to one tensor, or to all."""
+        self.disk.wait([job for job, target in self._writes if tensor is None or target == storage_id(tensor)])
+        if tensor is None:
+            self._writes.clear()
 
     def copy(self, target: Tensor, source: Tensor) -> Tensor:
         """Fill a tensor from `allocate` or `empty_like`, with only a piece of a mapped one in RAM at a time."""

@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor, UntypedStorage
 
 from lightning_offload.memory import system
-from lightning_offload.memory.tensors import storage_over
+from lightning_offload.memory.tensors import reach, storage_over
 
 
 class OffloadFile:
@@ -127,8 +127,7 @@ def locate(tensor: Tensor) -> Span | None:
     file = _borrowed_file(storage) or next((own for own in _files() if 0 <= address - own.address < own.used), None)
     if file is None or not tensor.numel():
         return None
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return Span(None if isinstance(file, OffloadFile) else storage, file, address, (last + 1) * tensor.element_size())
+    return Span(None if isinstance(file, OffloadFile) else storage, file, address, reach(tensor))
 
 
 def is_written(tensor: Tensor) -> bool:

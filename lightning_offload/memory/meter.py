@@ -16,6 +16,7 @@ class Meter:
     disk_written: int = 0
     to_device: int = 0
     to_host: int = 0
+    reused: int = 0  # Results that a checkpointed block did not have to compute again.
     disk_stall: float = 0.0
     link_stall: float = 0.0
     optimizer: float = 0.0

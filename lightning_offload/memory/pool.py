@@ -1,6 +1,7 @@
 """Buffers that are used again and again."""
 
 from collections.abc import Callable
+from operator import itemgetter
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,33 +22,40 @@ def few_sizes(nbytes: int) -> int:
 class Pool:
     """Lends buffers. One is free again when no tensor is on it, so none is ever reused while somebody holds it."""
 
-    def __init__(self, allocate: Callable[[int], UntypedStorage], size_for: Callable[[int], int] = whole_pages) -> None:
-        self._allocate, self.size_for = allocate, size_for
-        self._buffers: list[UntypedStorage] = []
-        self._high_water = 0
-
-    @property
-    def nbytes(self) -> int:
-        return sum(map(len, self._buffers))
+    def __init__(
+        self, allocate: Callable[[int], UntypedStorage], size_for: Callable[[int], int] = whole_pages, slack: int = 2
+    ) -> None:
+        """A buffer serves requests for its own size, and for any that is more than `1 / slack` of it."""
+        self._allocate, self.size_for, self._slack = allocate, size_for, slack
+        self._buffers: dict[int, list[UntypedStorage]] = {}
+        self.nbytes = self._high_water = 0
 
     def take(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return an uninitialised tensor with the shape and element order of `like`."""
         nbytes = self.size_for(max(like.numel(), 1) * (dtype or like.dtype).itemsize)
-        idle = [buffer for buffer in self._buffers if not users(buffer)]
-        buffer = min((each for each in idle if nbytes <= each.nbytes() < 2 * nbytes), key=len, default=None)
-        if buffer is None:
-            self._make_room(nbytes, idle)
-            buffer = self._allocate(nbytes)
-            self._buffers.append(buffer)
+        for buffer in self._buffers.get(nbytes, ()):
+            if not users(buffer):
+                return shaped_like(buffer, like, dtype)
+        idle = [(size, each) for size, buffers in self._buffers.items() for each in buffers if not users(each)]
+        if larger := [pair for pair in idle if nbytes < pair[0] < self._slack * nbytes]:
+            return shaped_like(min(larger, key=itemgetter(0))[1], like, dtype)
+        self._make_room(nbytes, idle)
+        buffer = self._allocate(nbytes)
+        self._buffers.setdefault(nbytes, []).append(buffer)
+        self.nbytes += nbytes
         return shaped_like(buffer, like, dtype)
 
-    def _make_room(self, nbytes: int, idle: list[UntypedStorage]) -> None:
+    def _make_room(self, nbytes: int, idle: list[tuple[int, UntypedStorage]]) -> None:
         """Free idle buffers of other sizes, once they are more than a quarter of the most that was ever in use."""
-        spare = sum(map(len, idle))
+        spare = sum(size for size, _ in idle)
         self._high_water = max(self._high_water, self.nbytes - spare + nbytes)
         while idle and spare > self._high_water // 4:
-            spare -= len(idle[0])
-            self._buffers.remove(idle.pop(0))
+            size, buffer = idle.pop(0)
+            spare, self.nbytes = spare - size, self.nbytes - size
+            self._buffers[size].remove(buffer)
+            if not self._buffers[size]:
+                del self._buffers[size]
 
     def clear(self) -> None:
-        self._buffers, self._high_water = [], 0
+        self._buffers = {}
+        self.nbytes = self._high_water = 0

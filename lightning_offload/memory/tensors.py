@@ -89,6 +89,14 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)
 
 
+def reach(tensor: Tensor) -> int:
+    """Count the bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
 def flat(tensor: Tensor) -> Tensor:
     """View a dense tensor's elements in the order of memory."""
     return tensor.as_strided((tensor.numel(),), (1,))

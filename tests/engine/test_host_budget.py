@@ -12,7 +12,7 @@ MIB = 1 << 20
 
 # The state is 1 GiB and the weights alone 256 MiB, in a budget of 400 MiB above the interpreter's own needs.
 SCRIPT = """
-import gc, json, re, sys, warnings
+import json, re, sys, warnings
 from functools import partial
 from pathlib import Path
 import lightning as L, safetensors.torch, torch
@@ -73,8 +73,7 @@ first.fit(module)
 meter = engine_of(first).host.meter
 if case in ("strategy", "callback", "frozen"):
     first.save_checkpoint("last.ckpt")
-    del first, module
-    gc.collect()
+    del first, module  # They are garbage in reference cycles now.
     trainer(max_epochs=2, limit_train_batches=2).fit(Late(), ckpt_path="last.ckpt")
 print(json.dumps({"peak": status("VmHWM"), "budget": budget, "read": meter.disk_read, "written": meter.disk_written}))
 """

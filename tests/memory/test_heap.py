@@ -1,10 +1,13 @@
 import ctypes
 import threading
 
+import psutil
 import pytest
+import torch
 
 from lightning_offload.memory import heap
 
+SIZE = 96 << 20
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 
@@ -26,3 +29,18 @@ def test_the_caches_go_off_and_on_again_beside_busy_threads():
         for thread in threads:
             thread.join()
         assert heap._thread_cache_bins().value == 64
+
+
+@pytest.mark.skipif(heap._glibc is None, reason="this allocator is left alone")
+def test_freed_pages_are_kept_until_they_are_trimmed():
+    def left_by_a_large_tensor():
+        heap.trim_heap()
+        before = psutil.Process().memory_info().rss
+        torch.ones(SIZE, dtype=torch.uint8)
+        return psutil.Process().memory_info().rss - before
+
+    with heap.keeping_free_pages():
+        assert left_by_a_large_tensor() > SIZE // 2
+        held = psutil.Process().memory_info().rss
+        heap.trim_heap()
+        assert psutil.Process().memory_info().rss < held - SIZE // 2
