@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_offload.engine.activations import Activations
-from lightning_offload.engine.guards import Readers
 from lightning_offload.engine.staging import Staging
 from lightning_offload.engine.window import Origin, Station, Window
 from lightning_offload.shadow import shadow
@@ -42,11 +41,10 @@ class Calls:
         window: Window,
         staging: Staging,
         activations: Activations,
-        readers: Readers,
         make_progress: Callable[[], None],
         check: Callable[[], None],
     ) -> None:
-        self._window, self._staging, self._activations, self._readers = window, staging, activations, readers
+        self._window, self._staging, self._activations = window, staging, activations
         self._make_progress, self._check = make_progress, check
         self._interceptors: dict[nn.Module, _Interceptor] = {}
         self._staged: Counter[nn.Module] = Counter()
@@ -95,9 +93,6 @@ class Calls:
                         self._stage(
                             station, owners, stack, watch=not (called.compiled or "_orig_mod" in module._modules)
                         )
-            # The block's own weights are current now, and the mode would slow each of its operators.
-            if not station.encloses and self._readers.switch(False):
-                stack.callback(self._readers.switch, True)
             self._staged.update(owners)
             stack.callback(self._staged.subtract, owners)
             return call(func, args, kwargs, whole=whole)

@@ -31,6 +31,7 @@ from lightning_offload.planning.sizes import BudgetError, Place
 _LESSONS = 2
 # When all is resident, the peak is looked at only this often.
 _IDLE_BATCHES = 64
+_LAZY = nn.UninitializedParameter  # `is_lazy` would wait for a late update: see Note [Guards].
 
 
 class Engine:
@@ -125,7 +126,7 @@ class Engine:
         """Sum up what a plan depends on and the user's code may change between batches."""
         groups = [len(group["params"]) for optimizer in self._optimizers for group in optimizer.param_groups]
         with torch._C.DisableTorchFunction():
-            trainable = [param.requires_grad and not nn.parameter.is_lazy(param) for param in self._params]
+            trainable = [(param.requires_grad, issubclass(type(param), _LAZY)) for param in self._params]
         return list(map(id, self._optimizers)), groups, trainable, len(self.parts.gradients.widened)
 
     def _replan(self, lessons: int, keep_devices: bool = True) -> Plan:

@@ -297,7 +297,7 @@ class Gradients(GradientMath):
         if grad is None:
             return False
         ours = memory is not None and storage_id(memory) == storage_id(grad)
-        return users(grad.untyped_storage()) > 1 + ours
+        return type(grad) is not Tensor or users(grad.untyped_storage()) > 1 + ours
 
     def stepped(self) -> None:
         self._norms_wanted, self._norms_asked = self._norms_asked, False

@@ -2,10 +2,13 @@
 
 Note [Guards]
 A gradient may be held in compact form, and an update may run behind the next forward. Both are safe because the
-tensor's class is swapped for a subclass that catches up first: reading `.grad` makes the real gradient, and any use of
-a tensor that awaits an update finishes that update. The object, its memory and its place in autograd stay the same.
-A dispatch mode covers what bypasses the class. Another tensor on the same memory may be read without either, through
-NumPy for one, so the stepper updates aliased tensors at once.
+tensor's class is swapped for one that catches up first: reading `.grad` makes the real gradient, and any use of a
+tensor that awaits an update finishes that update. The object, its memory and its place in autograd stay the same.
+
+Torch's functions ask a class for `__torch_function__`. Other C++ code, such as an extension, DLPack or TorchScript,
+only checks `isinstance(x, Tensor)`. So a late tensor's class has no `Tensor` in its MRO, which makes Python ask the
+object for its `__class__`, and that catches up too. Nothing guards another tensor on the same memory, so the stepper
+updates aliased tensors at once.
 """
 
 import inspect
@@ -16,10 +19,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_offload.engine.modes import METADATA, operands
-from lightning_offload.memory.tensors import storage_id
+from lightning_offload.engine.modes import METADATA
+from lightning_offload.memory.tensors import is_private
 
 
 class GradientKeeper(Protocol):
@@ -33,12 +37,14 @@ class GradientKeeper(Protocol):
         """Bring a parameter whose `.data` the user has set back to its home."""
 
 
-# By the id of a parameter, and of a storage. Each entry's owner holds the tensor for as long as the entry stands.
+# By the id of a tensor. Each entry's owner holds the tensor for as long as the entry stands.
 _KEEPERS: dict[int, GradientKeeper] = {}
 _UPDATES: dict[int, Callable[[], None]] = {}
+_COMPILED = WeakIdKeyDictionary()
 
 _GRAD: Any = torch._C.TensorBase.grad
 DATA: Any = torch._C.TensorBase.data
+_CLASS = vars(object)["__class__"]
 _ZERO_GRADS = {inspect.unwrap(owner.zero_grad).__code__ for owner in (nn.Module, torch.optim.Optimizer)}
 
 
@@ -95,6 +101,9 @@ class OffloadedParameter(nn.Parameter):
         if (keeper := _KEEPERS.get(id(self))) and not torch._C._is_torch_function_all_disabled():
             keeper.rehome(self)
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(nn.Parameter(self.detach(), self.requires_grad))
+
     def detach(self) -> Tensor:
         detached = super().detach()
         # Parameter(p) insists that a subclass survives this call.
@@ -112,21 +121,47 @@ def _catch_up_first(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
         return func(*args, **kwargs)
 
 
-class _LateParameter(OffloadedParameter):
-    __torch_function__: Any = classmethod(_catch_up_first)
+def _caught_up(tensor: Any) -> Any:
+    # Compiled code is bound to its inputs' classes, and would be compiled again after each step.
+    if torch._guards.CompileContext.try_get():
+        _COMPILED[tensor] = True
+    catch_up([tensor])
+    return tensor
 
 
-class _LateTensor(Tensor):
-    __torch_function__: Any = classmethod(_catch_up_first)
+class _Unrelated(type(nn.Parameter)):  # type: ignore[misc]
+    def mro(cls) -> list[type]:
+        return [cls, torch._C.TensorBase, object] if "_on_time" in vars(cls) else super().mro()
 
-    # Both of these look at type(self) before they call anything that would catch up.
-    def __deepcopy__(self, memo: Any) -> Any:
-        catch_up([self])
-        return Tensor.__deepcopy__(self, memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        catch_up([self])
-        return Tensor.__reduce_ex__(self, protocol)
+def _late_class(real: Any) -> type:
+    """Make a class that behaves as `real` and has its layout, but is not known as a subclass of it."""
+    # Python ignores a `__class__` that is the object's type, which `real` is by then.
+    answer = type(real.__name__, (real,), {})
+
+    def get_class(self: Tensor) -> type:
+        _caught_up(self)
+        return answer
+
+    members = {name: value for base in real.__mro__[-3::-1] for name, value in vars(base).items()}
+    del members["__weakref__"]
+    members |= {
+        "__torch_function__": classmethod(_catch_up_first),
+        "__class__": property(get_class),
+        "__dict__": property(lambda self: vars(_caught_up(self))),
+        "__getattr__": lambda self, name: object.__getattribute__(_caught_up(self), name),
+        # This one checks nothing, and the next two look at type(self) before they call anything that would catch up.
+        "as_subclass": lambda self, cls: real.as_subclass(_caught_up(self), cls),
+        "__deepcopy__": lambda self, memo: real.__deepcopy__(_caught_up(self), memo),
+        "__reduce_ex__": lambda self, protocol: real.__reduce_ex__(_caught_up(self), protocol),
+    }
+    late = _Unrelated(real.__name__, (real,), members)
+    # torch checks the MRO of a new class, and Python works it out again when the bases are set.
+    late._on_time, late.__bases__ = real, late.__bases__
+    return late
+
+
+_LATE = {real: _late_class(real) for real in (Tensor, OffloadedParameter)}
 
 
 def can_guard(tensor: Tensor) -> bool:
@@ -145,55 +180,38 @@ def keep_gradient(param: Tensor, keeper: GradientKeeper | None) -> None:
 def await_update(tensors: Iterable[Tensor], finish: Callable[[], None]) -> None:
     """Have `finish` called before anybody uses one of `tensors`. It must call `updated`."""
     for tensor in tensors:
-        _UPDATES[storage_id(tensor)] = finish
-        tensor.__class__ = _LateParameter if isinstance(tensor, nn.Parameter) else _LateTensor
+        _UPDATES[id(tensor)] = finish
+        _CLASS.__set__(tensor, _LATE[type(tensor)])
 
 
 def updated(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        if _UPDATES.pop(storage_id(tensor), None):
-            tensor.__class__ = OffloadedParameter if isinstance(tensor, nn.Parameter) else Tensor
+        if id(tensor) in _UPDATES:
+            _CLASS.__set__(tensor, type(tensor)._on_time)  # type: ignore[attr-defined]
+            del _UPDATES[id(tensor)]
 
 
-def _update_of(value: object) -> Callable[[], None] | None:
-    return _UPDATES.get(storage_id(value)) if isinstance(value, Tensor) and torch._C._has_storage(value) else None
+def may_be_late(tensor: Tensor) -> bool:
+    """Tell whether every way to the tensor's values passes its class."""
+    if type(tensor) not in _LATE or tensor in _COMPILED or not is_private(tensor):
+        return False
+    # C++ may hold the tensor itself, as a TorchScript module does. Autograd's node does too, and never reads it.
+    node = get_gradient_edge(tensor).node if tensor.requires_grad else None
+    return tensor._use_count() == 1 + (node is not None)
 
 
 def is_late(tensor: Tensor) -> bool:
-    return bool(_UPDATES) and _update_of(tensor) is not None
+    return id(tensor) in _UPDATES
 
 
 def catch_up(values: Iterable[Any]) -> bool:
     """Finish the updates that the tensors among `values` await, and tell whether there were any."""
     found = False
     for value in values if _UPDATES else ():
-        if finish := _update_of(value):
+        if finish := _UPDATES.get(id(value)):
             finish()
             found = True
     return found
-
-
-class Readers(TorchDispatchMode):
-    """Guards against the C++ entry points that don't ask a tensor's class: `torch.tensor(p)`, TorchScript, vmap."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        catch_up(operands((*args, *kwargs.values())))
-        return func(*args, **kwargs)
-
-    def switch(self, on: bool) -> bool:
-        """Go on or off, wherever in the stack, and return the former state."""
-        depth = torch._C._len_torch_dispatch_stack()
-        was_on = any(torch._C._get_dispatch_stack_at(index) is self for index in range(depth))
-        if on != was_on:
-            others = [
-                mode for mode in [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth)] if mode is not self
-            ]
-            for mode in [self] * on + others[::-1]:
-                torch._C._push_on_torch_dispatch_stack(mode)
-        return was_on
 
 
 def _catch_up_all() -> None:

@@ -58,8 +58,7 @@ class Machinery:
         self._updates = Updates(host, lock)
         self._stepper = Stepper(host, self.gradients, self._updates)
         staging = Staging(self.window, self.gradients)
-        self._readers = guards.Readers()
-        self._calls = Calls(self.window, staging, self.activations, self._readers, self._updates.make_progress, check)
+        self._calls = Calls(self.window, staging, self.activations, self._updates.make_progress, check)
         self._crossing = Crossing(self.window, staging, self._calls)
         self._stations: dict[nn.Module, Station] = {}
         self._seats: dict[Tensor, Seat] = {}
@@ -159,11 +158,6 @@ class Machinery:
         for link in self.links.values():
             link.bounce_limit = 2 * largest
 
-    def _catch_up(self) -> None:
-        # Only between the user's steps: a context such as a compiled function's puts back the dispatch state it found.
-        self._readers.switch(False)
-        self._updates.finish()
-
     def quiesce(self) -> None:
         """Finish all that is on its way."""
         self._updates.finish()
@@ -173,7 +167,7 @@ class Machinery:
     @contextmanager
     def running(self, training: bool) -> Iterator[None]:
         if not training:
-            self._catch_up()
+            self._updates.finish()
         self.window.begin_pass(training)
         self.activations.reuse.begin_pass()
         reusing = self.activations.reuse.watching() if training else nullcontext()
@@ -185,7 +179,7 @@ class Machinery:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        self._catch_up()
+        self._updates.finish()
         try:
             with shadow(self._governor.host, "in_step", True), self.activations.reuse.watching():
                 yield
@@ -198,7 +192,6 @@ class Machinery:
         self.window.clear()
         self._stepper.step(optimizer, self._seats, may_lag)
         self.gradients.stepped()
-        self._readers.switch(self._updates.lagging)
 
     @property
     def failure(self) -> BaseException | None:
@@ -221,7 +214,6 @@ class Machinery:
             self._crossing.prefers_host = False
 
     def close(self) -> None:
-        self._readers.switch(False)
         self._crossing.switch(False)
         self._calls.intercept([])
         self._lean_heap.close()

@@ -13,7 +13,7 @@ from lightning_offload.engine.gradients import Gradients, Held
 from lightning_offload.engine.signals import uninterrupted
 from lightning_offload.engine.updates import Update, Updates
 from lightning_offload.memory.host import Home, Host
-from lightning_offload.memory.tensors import is_private, plain_torch, same_order
+from lightning_offload.memory.tensors import plain_torch, same_order
 
 
 class Seat(NamedTuple):
@@ -79,7 +79,7 @@ class Stepper:
     def _guardable(self, param: Tensor, grad: Held, state: dict[str, Any]) -> list[Tensor]:
         """Return the tensors to guard while the update lags, or none if some way to them can't be guarded."""
         tensors = [param, *state.values()]
-        if not all(isinstance(each, Tensor) and guards.can_guard(each) and is_private(each) for each in tensors):
+        if not all(map(guards.may_be_late, tensors)):
             return []
         # Other processes read shared memory.
         if param.is_shared() or self._gradients.is_exposed(param):

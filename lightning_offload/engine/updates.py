@@ -72,14 +72,8 @@ class Updates:
         self._unfinished: set[Update] = set()
         self.failure: BaseException | None = None
 
-    @property
-    def lagging(self) -> bool:
-        return bool(self._unfinished)
-
     def add(self, update: Update) -> None:
         """Queue an update. If it has `guarded` tensors, their first use finishes it."""
-        if update.guarded:
-            update.state = dict(update.state)  # The user may put other tensors in the optimizer's own.
         tensors = {_WEIGHTS: update.param, _GRAD: update.grad.values}
         tensors |= {name: value for name, value in update.state.items() if isinstance(value, Tensor) and value.dim()}
         for name, tensor in tensors.items():
@@ -98,6 +92,9 @@ class Updates:
             self._queued.append(_Piece(update, slice(start, stop), nbytes))
             update.to_compute += 1
         update.to_write = update.to_compute
+        if update.guarded:
+            # The pipeline must not meet its own guards, nor other tensors that the user puts in the optimizer's state.
+            update.state = {name: value.detach() for name, value in update.state.items() if name not in update.arrays}
         self._unfinished.add(update)
         guards.await_update(update.guarded, partial(self.finish, update))
 
@@ -166,7 +163,7 @@ class Updates:
         if not update.to_write:
             guards.updated(update.guarded)
             self._unfinished.remove(update)
-            update.arrays.clear()
+            update.arrays, update.state = {}, {}
 
     def _compute_next(self) -> None:
         piece = self._reading.popleft()

@@ -1,9 +1,11 @@
 """An update may run behind the next forward. Whoever looks between two steps must see it done all the same."""
 
 import copy
+import ctypes
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,8 +14,9 @@ import torch
 from torch import nn
 
 from lightning_offload.engine import guards
+from tests.compatibility.architectures import gpt2
 from tests.compatibility.support import cases, on, regressor, snapshot
-from tests.models import WIDTH
+from tests.models import WIDTH, loader
 from tests.parity import Placement, check
 
 LARGE = 513  # A square weight of this width is just over 1 MiB.
@@ -28,14 +31,15 @@ def watch(request):
     def net():
         return nn.Sequential(nn.Linear(WIDTH, width), nn.Linear(width, width), nn.Linear(width, WIDTH))
 
-    def run(look, **hooks):
+    def run(look, batches=4, **hooks):
         def after_step(trainer, module):
             value = look(trainer, module.net[1].weight)
             module.seen.append(None if value is None else snapshot(value))
 
         hooks = {"on_train_batch_end": after_step, **hooks}
         # The first step makes the state and the next ones plan again, so only those that follow are left late.
-        check(regressor(net), Placement.named(where), callbacks=lambda: [on(**hooks)], limit_val_batches=0)
+        make = regressor(net, data=partial(loader, batches=batches))
+        check(make, Placement.named(where), callbacks=lambda: [on(**hooks)], limit_val_batches=0)
 
     return run
 
@@ -76,6 +80,25 @@ def doubled(weight: torch.Tensor) -> torch.Tensor:
     return weight * 2
 
 
+def tripled(weight):
+    return weight * 3
+
+
+def first_element(weight):
+    """Read as a C++ extension does, which is given the object and takes its address without any operator."""
+    return ctypes.c_float.from_address(torch._C._data_address(weight)).value
+
+
+class Reader(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    @torch.jit.export
+    def read(self):
+        return self.weight * 2
+
+
 def state(trainer, weight):
     return trainer.optimizers[0].state[weight]
 
@@ -97,9 +120,14 @@ OF_A_TENSOR = {
     "as_data": as_data,
     "set_": set_to,
     "as_gradient": as_gradient,
-    "dlpack": lambda weight: torch.from_dlpack(torch.to_dlpack(weight.detach())) if weight.is_cpu else weight,
+    "dlpack": lambda weight: torch.from_dlpack(torch.to_dlpack(weight)) if weight.is_cpu else weight,
     "torchscript": lambda weight: torch.jit.script(doubled)(weight),
     "compiled": lambda weight: torch.compile(doubled, backend="aot_eager")(weight),
+    "compiled_whole": lambda weight: torch.compile(tripled, backend="aot_eager", fullgraph=True)(weight),
+    "extension": lambda weight: first_element(weight) if weight.is_cpu else weight.flatten()[0].item(),
+    "attributes": lambda weight: len(vars(weight)) + hasattr(weight, "missing"),
+    "text": lambda weight: repr(weight).startswith("Parameter containing:\ntensor("),
+    "real": lambda weight: weight.real,
     "vmap": torch.vmap(doubled),
     "func_grad": torch.func.grad(lambda weight: weight.square().sum()),
     "deepcopy": copy.deepcopy,
@@ -107,7 +135,7 @@ OF_A_TENSOR = {
     "torch_save": saved,
     "safetensors": lambda weight: safetensors.torch.load(safetensors.torch.save({"w": weight}))["w"],
     "thread": lambda weight: in_thread(torch.clone, weight),
-    "tensor_in_thread": lambda weight: in_thread(lambda each: torch.tensor(each.detach()), weight),
+    "tensor_in_thread": lambda weight: in_thread(torch.tensor, weight),
 }
 
 OF_THE_TRAINER = {
@@ -133,6 +161,7 @@ HANDLES = {
     "storage": lambda trainer, weight: (
         lambda storage=weight.untyped_storage(): torch.empty(0, device=storage.device).set_(storage)  # noqa: B008
     ),
+    "scripted_module": lambda trainer, weight: torch.jit.script(Reader(weight)).read,
     "bound_method": lambda trainer, weight: weight.clone,
     "gradient": lambda trainer, weight: weight.grad.clone,
     "moment": lambda trainer, weight: state(trainer, weight).get("exp_avg", weight)[1].clone,
@@ -172,6 +201,30 @@ def test_updates_are_late_in_these_runs():
     for where in ("disk", "device"):
         Placement.named(where).offloaded(callbacks=[hooks]).fit(regressor(lambda: nn.Linear(WIDTH, WIDTH))())
         assert late[-1]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_updates_stay_late_until_the_next_forward(placement, precision):
+    """Nothing that Lightning, transformers or the engine does between two steps may wait for them."""
+    late = []
+
+    def make():
+        module = gpt2()
+        module.model.register_forward_pre_hook(
+            lambda model, _: late.append(list(map(guards.is_late, model.parameters())))
+        )
+        return module
+
+    placement.offloaded(precision, max_steps=8, limit_val_batches=0, gradient_clip_val=1.0).fit(make())
+    assert all(late[-1])
+
+
+def test_compiled_code_that_takes_a_weight_settles(watch):
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(lambda weight: weight * 4, backend=lambda graph, _: graphs.append(graph) or graph)
+    watch(lambda trainer, weight: compiled(weight), batches=12)
+    assert 0 < len(graphs) <= 4
 
 
 @pytest.mark.parametrize("read", **cases(OF_A_TENSOR))
