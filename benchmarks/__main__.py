@@ -4,14 +4,16 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import torch
 from tabulate import tabulate
 
+from benchmarks.job import Job
 from benchmarks.suites import Suites, Table
 
 SUITES = ("peers", "targets", "predict", "large", "width", "budgets")
 
 
-def plot(table: Table, path: Path) -> None:
+def plot(table: Table, tokens: int, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(6.5, 3.8))
@@ -22,7 +24,7 @@ def plot(table: Table, path: Path) -> None:
     ):
         for suffix, marker in ((", checkpointing", "o"), (", no checkpointing", "^")):
             rows = [row for row in table if row["run"].startswith(prefix) and row["run"].endswith(suffix)]
-            memory, speed = [row["peak, GiB"] for row in rows], [512 / row["s/step"] for row in rows]
+            memory, speed = [row["peak, GiB"] for row in rows], [tokens / row["s/step"] for row in rows]
             axes.scatter(memory, speed, color=colour, marker=marker, label=label + suffix)
     axes.set(xlabel="peak memory, GiB", ylabel="tokens a second", title="Workload W", xlim=0, ylim=0)
     axes.legend(fontsize="x-small", loc="lower right")
@@ -35,18 +37,23 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", default=["peers"], help=f"any of {', '.join(SUITES)}; by default peers")
     parser.add_argument("--folder", type=Path, default=".", help="on the disk to measure")
     parser.add_argument("--plot", type=Path, help="where to draw speed against memory for the peers suite")
+    parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default="bf16-mixed")
+    parser.add_argument("--tokens", type=int, default=512, help="in a sequence, where a suite doesn't set its own")
     args = parser.parse_args()
+    has_bf16 = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+    if args.precision == "bf16-mixed" and not has_bf16:
+        parser.error("this CPU has no bf16 instructions, so a step would take minutes: pass --precision 32-true")
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(sorted(unknown))}")
     for name in args.suites:
         with tempfile.TemporaryDirectory(dir=args.folder.absolute()) as scratch:
-            suites = Suites(Path(scratch))
+            suites = Suites(Path(scratch), Job("strategy", precision=args.precision, tokens=args.tokens))
             read, write = suites.speeds
             table = getattr(suites, name)()
         print(f"\n{name}: the disk reads {read / 1e9:.1f} GB/s and writes {write / 1e9:.1f} GB/s\n")
         print(tabulate(table, "keys", "github"), flush=True)
         if name == "peers" and args.plot:
-            plot(table, args.plot)
+            plot(table, args.tokens, args.plot)
 
 
 main()

@@ -54,7 +54,7 @@ def run_deepspeed(job, folder, make_model, data, mark):
     config = copy.deepcopy(job.options) | {
         "train_micro_batch_size_per_gpu": job.batch,
         "gradient_clipping": 1.0,
-        "bf16": {"enabled": True},
+        "bf16": {"enabled": job.precision == "bf16-mixed"},
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
     }
     folder.mkdir()

@@ -12,10 +12,7 @@ from benchmarks.peers import infinity
 
 GIB = 1 << 30
 Table = list[dict[str, object]]
-
-W = Job("strategy")
-STOCK = replace(W, system="stock", warm_up=2)
-DEEPSPEED = replace(W, system="deepspeed", warm_up=2, steps=4)
+_RIVALS = {"all on disk": infinity(), "weights in RAM": infinity("cpu")}
 
 
 def _row(name: str, job: Job, result: Result, **more: object) -> dict[str, object]:
@@ -33,8 +30,9 @@ def _row(name: str, job: Job, result: Result, **more: object) -> dict[str, objec
 
 
 class Suites:
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Path, workload: Job) -> None:
+        self._scratch, self._ours = scratch, workload
+        self._stock = replace(workload, system="stock", warm_up=2)
         self.results: dict[str, Result] = {}
 
     def _measure(self, name: str, job: Job) -> Result:
@@ -67,17 +65,19 @@ class Suites:
         table = []
         for checkpointing in (True, False):
             tag = "checkpointing" if checkpointing else "no checkpointing"
-            stock = self._measure(f"stock, {tag}", replace(STOCK, checkpointing=checkpointing))
-            table.append(_row(f"stock Trainer in RAM, {tag}", STOCK, stock))
+            stock = self._measure(f"stock, {tag}", replace(self._stock, checkpointing=checkpointing))
+            table.append(_row(f"stock Trainer in RAM, {tag}", self._stock, stock))
             rivals = []
-            for name, config in (("all on disk", infinity()), ("weights in RAM", infinity("cpu"))):
-                job = replace(DEEPSPEED, checkpointing=checkpointing, options=config)
+            for name, config in _RIVALS.items():
+                job = replace(self._stock, system="deepspeed", steps=4, checkpointing=checkpointing, options=config)
                 rivals.append(self._measure(f"DeepSpeed, {name}, {tag}", job))
                 table.append(_row(f"ZeRO-Infinity, {name}, {tag}", job, rivals[-1]))
             best = min((rival for rival in rivals if not rival.error), key=lambda rival: rival.step)
             runs = [("strategy", "its memory", 1), ("strategy", "half its memory", 2), ("callback", "its memory", 1)]
             for system, name, divisor in runs if checkpointing else runs[:2]:
-                job = replace(W, system=system, checkpointing=checkpointing, budget=best.peak_memory // divisor)
+                job = replace(
+                    self._ours, system=system, checkpointing=checkpointing, budget=best.peak_memory // divisor
+                )
                 ours = self._measure(f"{system}, {name}, {tag}", job)
                 speed = f"{best.step / ours.step:.2f}×"
                 table.append(_row(f"{system}, {name}, {tag}", job, ours, speed=speed, **self._limit(ours, stock.step)))
@@ -85,12 +85,16 @@ class Suites:
 
     def targets(self) -> Table:
         """Other workloads, each beside its own yardstick."""
-        lora = replace(STOCK, task="lora", steps=4)
+        lora = replace(self._stock, task="lora", steps=4)
         # A third of the base, and what the stock run holds beside the base.
         table = self._against("LoRA", lora, lambda stock: stock.peak_memory - 2 / 3 * 4 * stock.parameters)
-        table += self._against("W, 4 × 512", replace(STOCK, batch=4, steps=2), lambda stock: stock.peak_memory / 3)
-        table += self._against("W, all fits", replace(STOCK, steps=7), lambda stock: None)
-        table += self._against("tiny MLP", Job("stock", "mlp", batch=32, warm_up=500, steps=5000), lambda stock: None)
+        table += self._against(
+            "W, batches of 4", replace(self._stock, batch=4, steps=2), lambda stock: stock.peak_memory / 3
+        )
+        table += self._against("W, all fits", replace(self._stock, steps=7), lambda stock: None)
+        table += self._against(
+            "tiny MLP", replace(self._stock, model="mlp", batch=32, warm_up=500, steps=5000), lambda stock: None
+        )
         return table
 
     def predict(self) -> Table:
@@ -98,7 +102,7 @@ class Suites:
         table = []
         for tokens in (64, 512):
             # Accelerate's budget counts weights alone. Ours is its peak resident set, without its page cache.
-            job = Job("accelerate", task="predict", budget=GIB // 4, tokens=tokens, warm_up=2)
+            job = replace(self._stock, system="accelerate", task="predict", budget=GIB // 4, tokens=tokens)
             rows = self._against(f"predict, {tokens} tokens", job, lambda peer: peer.peak_rss, peer="Accelerate")
             in_ram = self._measure("predict in RAM", replace(job, system="stock", budget=None))
             rows[1] |= self._limit(self.results[f"predict, {tokens} tokens"], in_ram.step)
@@ -107,9 +111,9 @@ class Suites:
 
     def large(self) -> Table:
         """A model whose state exceeds this machine's RAM, beside W in the same share of its own state."""
-        job = replace(W, model="2B", budget=6 * GIB, steps=2, lifecycle=True)
+        job = replace(self._ours, model="2B", budget=6 * GIB, steps=2, lifecycle=True)
         large = self._measure("2B", job)
-        small = replace(W, budget=int(6 * GIB * 325e6 / large.parameters), lifecycle=True)
+        small = replace(self._ours, budget=int(6 * GIB * 325e6 / large.parameters), lifecycle=True)
         results = (("2B", job, large), ("W", small, self._measure("W, the same share", small)))
         return [
             _row(
@@ -124,7 +128,7 @@ class Suites:
 
     def width(self) -> Table:
         """Other shapes and settings, in half of the stock Trainer's memory or 1 GiB."""
-        base = replace(STOCK, model="decoder", checkpointing=False, steps=3)
+        base = replace(self._stock, model="decoder", checkpointing=False, steps=3)
         cases = {
             "decoder": replace(base, lifecycle=True),
             "accumulation of 4": replace(base, accumulate=4, tokens=128),
@@ -149,7 +153,9 @@ class Suites:
     def budgets(self) -> Table:
         """Whether the real peak stays under the budget, and how much of it is used."""
         jobs = [
-            replace(W, model=model, batch=batch, tokens=128, budget=int(budget * GIB), checkpointing=False, steps=2)
+            replace(
+                self._ours, model=model, batch=batch, tokens=128, budget=int(budget * GIB), checkpointing=False, steps=2
+            )
             for model, batches in (
                 ("decoder", (1, 4)),
                 ("encoder-decoder", (1, 4)),
@@ -159,8 +165,8 @@ class Suites:
             for batch in batches
             for budget in (0.85, 1.05, 1.3)
         ]
-        jobs += [replace(W, batch=4, budget=2 * GIB, checkpointing=False, warm_up=3, steps=1)]
-        jobs += [replace(W, budget=3 * GIB // 2, steps=1, lifecycle=True)]
+        jobs += [replace(self._ours, batch=4, budget=2 * GIB, checkpointing=False, warm_up=3, steps=1)]
+        jobs += [replace(self._ours, budget=3 * GIB // 2, steps=1, lifecycle=True)]
         table = []
         for job in jobs:
             name = f"{job.model}, batch {job.batch}{', saved and resumed' * job.lifecycle}"
