@@ -20,7 +20,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_offload.engine.modes import METADATA
 from lightning_offload.memory.tensors import is_private
@@ -40,7 +39,7 @@ class GradientKeeper(Protocol):
 # By the id of a tensor. Each entry's owner holds the tensor for as long as the entry stands.
 _KEEPERS: dict[int, GradientKeeper] = {}
 _UPDATES: dict[int, Callable[[], None]] = {}
-_COMPILED = WeakIdKeyDictionary()
+_NEVER_LATE: set[int] = set()
 
 _GRAD: Any = torch._C.TensorBase.grad
 DATA: Any = torch._C.TensorBase.data
@@ -122,9 +121,10 @@ def _catch_up_first(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
 
 
 def _caught_up(tensor: Any) -> Any:
-    # Compiled code is bound to its inputs' classes, and would be compiled again after each step.
+    # Compiled code is bound to its inputs' classes, and would be compiled again for each late weight that it gets.
     if torch._guards.CompileContext.try_get():
-        _COMPILED[tensor] = True
+        _NEVER_LATE.update(_KEEPERS)
+        _catch_up_all()
     catch_up([tensor])
     return tensor
 
@@ -172,6 +172,7 @@ def keep_gradient(param: Tensor, keeper: GradientKeeper | None) -> None:
     """Send reads and writes of `param.grad` to `keeper`, or stop doing so."""
     if keeper is None:
         del _KEEPERS[id(param)]
+        _NEVER_LATE.discard(id(param))
     else:
         _KEEPERS[id(param)] = keeper
     param.__class__ = nn.Parameter if keeper is None else OffloadedParameter
@@ -193,11 +194,11 @@ def updated(tensors: Iterable[Tensor]) -> None:
 
 def may_be_late(tensor: Tensor) -> bool:
     """Tell whether every way to the tensor's values passes its class."""
-    if type(tensor) not in _LATE or tensor in _COMPILED or not is_private(tensor):
+    if type(tensor) not in _LATE or id(tensor) in _NEVER_LATE or not is_private(tensor):
         return False
     # C++ may hold the tensor itself, as a TorchScript module does. Autograd's node does too, and never reads it.
     node = get_gradient_edge(tensor).node if tensor.requires_grad else None
-    return tensor._use_count() == 1 + (node is not None)
+    return tensor._use_count() == 1 + (node is not None)  # type: ignore[attr-defined]
 
 
 def is_late(tensor: Tensor) -> bool:

@@ -31,15 +31,14 @@ def watch(request):
     def net():
         return nn.Sequential(nn.Linear(WIDTH, width), nn.Linear(width, width), nn.Linear(width, WIDTH))
 
-    def run(look, batches=4, **hooks):
+    def run(look, **hooks):
         def after_step(trainer, module):
             value = look(trainer, module.net[1].weight)
             module.seen.append(None if value is None else snapshot(value))
 
         hooks = {"on_train_batch_end": after_step, **hooks}
         # The first step makes the state and the next ones plan again, so only those that follow are left late.
-        make = regressor(net, data=partial(loader, batches=batches))
-        check(make, Placement.named(where), callbacks=lambda: [on(**hooks)], limit_val_batches=0)
+        check(regressor(net), Placement.named(where), callbacks=lambda: [on(**hooks)], limit_val_batches=0)
 
     return run
 
@@ -123,7 +122,6 @@ OF_A_TENSOR = {
     "dlpack": lambda weight: torch.from_dlpack(torch.to_dlpack(weight)) if weight.is_cpu else weight,
     "torchscript": lambda weight: torch.jit.script(doubled)(weight),
     "compiled": lambda weight: torch.compile(doubled, backend="aot_eager")(weight),
-    "compiled_whole": lambda weight: torch.compile(tripled, backend="aot_eager", fullgraph=True)(weight),
     "extension": lambda weight: first_element(weight) if weight.is_cpu else weight.flatten()[0].item(),
     "attributes": lambda weight: len(vars(weight)) + hasattr(weight, "missing"),
     "text": lambda weight: repr(weight).startswith("Parameter containing:\ntensor("),
@@ -219,12 +217,19 @@ def test_updates_stay_late_until_the_next_forward(placement, precision):
     assert all(late[-1])
 
 
-def test_compiled_code_that_takes_a_weight_settles(watch):
-    graphs = []
-    torch.compiler.reset()
-    compiled = torch.compile(lambda weight: weight * 4, backend=lambda graph, _: graphs.append(graph) or graph)
-    watch(lambda trainer, weight: compiled(weight), batches=12)
-    assert 0 < len(graphs) <= 4
+@pytest.mark.parametrize("where", ["disk", "device"])
+def test_compiled_code_that_takes_many_weights_settles(where):
+    """With `fullgraph`, torch raises once it has compiled a function eight times."""
+
+    def callbacks():
+        torch.compiler.reset()
+        compiled = torch.compile(tripled, backend="aot_eager", fullgraph=True)
+        return [
+            on(on_train_batch_end=lambda _, module: module.seen.append([compiled(each.weight) for each in module.net]))
+        ]
+
+    make = regressor(lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(10))), data=partial(loader, 12))
+    check(make, Placement.named(where), callbacks=callbacks, limit_val_batches=0)
 
 
 @pytest.mark.parametrize("read", **cases(OF_A_TENSOR))
