@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_offload.memory import mapped, system
 from lightning_offload.memory.gauge import HostGauge
 from lightning_offload.memory.heap import trim_heap
-from lightning_offload.memory.host import Host
-from lightning_offload.memory.tensors import has_storage, is_aliased, is_dense, plain_torch, storage_id
+from lightning_offload.memory.host import Host, is_direct
+from lightning_offload.memory.tensors import has_storage, is_aliased, is_dense, plain_torch, same_order, storage_id
 
 aten = torch.ops.aten
 UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_OVERWRITING = {aten.copy_.default, aten.normal_.default, aten.uniform_.default, aten.fill_.Scalar, aten.zero_.default}
 _SMALLEST = 64 << 10
 
 
@@ -35,7 +36,8 @@ class Spill(TorchDispatchMode):
         return False  # Saves importing the compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = args[0] if func in _OVERWRITING and self._overwrite(func, args, kwargs) else func(*args, **kwargs)
         if func.is_view:
             return result
         with plain_torch():
@@ -55,6 +57,25 @@ class Spill(TorchDispatchMode):
             if self._advance and func.overloadpacket not in UNINITIALISED and _is_large(result):
                 self._advance(result.nbytes)
         return result
+
+    def _overwrite(self, func: Any, args: Any, kwargs: Any) -> bool:
+        """Fill a tensor on disk by direct I/O, if possible. A write through its mapping would fault each page in."""
+        target = args[0]
+        with plain_torch():
+            if not (_is_large(target) and is_dense(target) and is_direct(target)):
+                return False
+            if func is aten.copy_.default:
+                source = args[1]
+                if not (_is_large(source) and source.shape == target.shape and same_order(source, target)):
+                    return False
+                mapped.borrow([source.untyped_storage()] if mapped.locate(source) is None else [])
+            elif self._gauge.held() + 2 * target.nbytes < self._gauge.ceiling:
+                # In one piece, so that it draws the same random numbers.
+                source = func(torch.empty_like(target), *args[1:], **kwargs)
+            else:
+                return False
+            self._host.copy(target.data, source.data)
+        return True
 
     def _place(self, output: Tensor, uninitialised: bool) -> Tensor:
         # Memory that is not written yet doesn't show in the resident set, and may all be written later.
