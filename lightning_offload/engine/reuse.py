@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from xxhash import xxh3_128_intdigest
 
-from lightning_offload.engine.modes import in_backward
+from lightning_offload.engine.modes import in_backward, operands
 from lightning_offload.engine.window import Station, Window
 from lightning_offload.memory.meter import Meter
 from lightning_offload.memory.pool import Pool
@@ -166,8 +166,8 @@ class Reuse:
         self._tried.add(site)
         if not _are_plain(args, kwargs):
             return result
-        nbytes = sum(each.nbytes for each in _tensors(result))
-        seconds -= _SECONDS_PER_CALL + _SECONDS_PER_BYTE * (nbytes + sum(map(reach, _tensors(args))))
+        nbytes = sum(each.nbytes for each in operands([result]))
+        seconds -= _SECONDS_PER_CALL + _SECONDS_PER_BYTE * (nbytes + sum(map(reach, operands(args))))
         keeps = not is_new and self._kept_bytes + nbytes <= self.limit
         if seconds > 0 and (keeps or is_new):
             candidates = self._filed.setdefault(_signature(op, args, kwargs), {})
@@ -179,7 +179,7 @@ class Reuse:
     def _copy(self, result: Any) -> Any:
         """Copy a result, since the block may go on to change it in place."""
         with plain_torch():
-            copies = tuple(self._buffers.take(each).copy_(each) for each in _tensors(result))
+            copies = tuple(self._buffers.take(each).copy_(each) for each in operands([result]))
         return copies if isinstance(result, tuple) else copies[0]
 
 
@@ -187,12 +187,8 @@ def _allocate(nbytes: int) -> UntypedStorage:
     return torch.empty(nbytes, dtype=torch.uint8, device=CPU).untyped_storage()
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    return [each for each in (values if isinstance(values, tuple) else (values,)) if isinstance(each, Tensor)]
-
-
 def _are_plain(args: Any, kwargs: dict[str, Any]) -> bool:
-    return all(each.is_cpu and has_storage(each) for each in _tensors((*args, *kwargs.values())))
+    return all(each.is_cpu and has_storage(each) for each in operands((*args, *kwargs.values())))
 
 
 def _signature(op: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
@@ -207,5 +203,5 @@ def _signature(op: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
 def _digest(args: Any, kwargs: dict[str, Any]) -> Hashable:
     return tuple(
         xxh3_128_intdigest((ctypes.c_char * reach(each)).from_address(each.data_ptr()))
-        for each in _tensors((*args, *kwargs.values()))
+        for each in operands((*args, *kwargs.values()))
     )
