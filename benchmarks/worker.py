@@ -45,7 +45,7 @@ class Clock(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, index, *_):
         owners = [owner for owner in (trainer.strategy, *trainer.callbacks) if hasattr(owner, "engine")]
-        self.meter = owners[0].engine.host.meter if owners else None
+        self.meter = owners[0].engine.meter if owners else None
         if index % self.job.accumulate == 0:
             self.mark()
 

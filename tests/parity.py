@@ -106,7 +106,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def assert_offloaded(trainer, placement):
-    meter = engine_of(trainer).host.meter
+    meter = engine_of(trainer).meter
     assert (meter.to_device if placement.accelerated else meter.disk_read) > 0
 
 

@@ -6,8 +6,8 @@ from lightning.pytorch.plugins import Precision
 
 from examples import tensor_parallel as example
 from lightning_offload import GradientFlush
-from tests.adapters.test_flush import Gained
-from tests.adapters.test_precision import Net, assert_same_training, fit, ours
+from tests.integrations.trainer.test_flush import Gained
+from tests.integrations.trainer.test_precision import Net, assert_same_training, fit, ours
 
 
 def check_the_example_matches_one_process():

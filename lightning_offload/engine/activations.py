@@ -20,11 +20,11 @@ from lightning_offload.engine.staging import StandIn
 from lightning_offload.engine.stash import Entry, Ledger, Saved, Stash, check_version, place_of
 from lightning_offload.engine.tape import Outside, Tape
 from lightning_offload.engine.window import Origin, Station, Window
-from lightning_offload.memory.host import Host
-from lightning_offload.memory.link import Link
-from lightning_offload.memory.pool import Pool
-from lightning_offload.memory.tensors import bytes_of, has_storage, leaves, plain_torch, storage_id
 from lightning_offload.planning.sizes import Place
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.link import Link
+from lightning_offload.storage.pool import Pool
+from lightning_offload.storage.tensors import bytes_of, has_storage, leaves, plain_torch, storage_id
 
 # Below this a trip costs more than the memory is worth.
 _SMALLEST_SENT = 1 << 10

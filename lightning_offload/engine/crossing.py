@@ -17,7 +17,7 @@ from lightning_offload.engine.guards import DATA
 from lightning_offload.engine.modes import METADATA, in_backward, operands
 from lightning_offload.engine.staging import Staging
 from lightning_offload.engine.window import Station, Window
-from lightning_offload.memory.tensors import CPU, has_storage, storage_id
+from lightning_offload.storage.tensors import CPU, has_storage, storage_id
 
 _TRANSFERS = {"to", "copy_", "type_as", "__set__", "_has_compatible_shallow_copy_type"}
 _IN_PLACE = {name for name in vars(operator) if name.startswith("__i")} - {"__index__", "__inv__", "__invert__"}

@@ -17,15 +17,15 @@ from lightning_offload.engine.modes import in_backward
 from lightning_offload.engine.residency import Progress
 from lightning_offload.engine.settings import Settings
 from lightning_offload.engine.signals import uninterrupted
-from lightning_offload.memory import mapped, system
-from lightning_offload.memory.heap import trim_heap
-from lightning_offload.memory.host import Host
-from lightning_offload.memory.spill import Spill
-from lightning_offload.memory.tensors import leaves, plain_torch
 from lightning_offload.planning.blocks import Layout, split_model
 from lightning_offload.planning.costs import autocast_weights, count_costs
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.sizes import BudgetError, Place
+from lightning_offload.storage import mapped, system
+from lightning_offload.storage.heap import trim_heap
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.spill import Spill
+from lightning_offload.storage.tensors import leaves, plain_torch
 
 # The first plan is a guess. One lesson replaces it, and a second checks the fuller plan that follows.
 _LESSONS = 2
@@ -48,6 +48,7 @@ class Engine:
         self.settings = settings
         self._indices = [device.index for device in devices if device.type != "cpu"]
         self.host = Host(settings.offload_folder or folder, devices[0] if self._indices else None)
+        self.meter = self.host.meter
         self.governor = Governor(settings, self._indices, local_ranks)
         self.parts = Machinery(self.host, self.governor, settings.activations, devices, progress, self._check)
         self.plan: Plan | None = None

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from lightning_offload.engine.activations import Activations
 from lightning_offload.engine.settings import Settings
 from lightning_offload.engine.window import Window
-from lightning_offload.memory.budgets import default_budgets
-from lightning_offload.memory.gauge import DeviceGauge, HostGauge
-from lightning_offload.memory.heap import trim_heap
 from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import MIB, BudgetError, Place
+from lightning_offload.storage.budgets import default_budgets
+from lightning_offload.storage.gauge import DeviceGauge, HostGauge
+from lightning_offload.storage.heap import trim_heap
 
 Sizes = dict[Place, int]
 

@@ -19,10 +19,10 @@ from torch.utils.hooks import RemovableHandle
 from lightning_offload.bucket import AsyncGradientBucket
 from lightning_offload.engine import guards
 from lightning_offload.gradient_math import GradientMath
-from lightning_offload.memory.host import Home, Host, home_of
-from lightning_offload.memory.link import Link
-from lightning_offload.memory.tensors import flat, in_order_of, is_aliased, plain_torch, same_order, storage_id, users
 from lightning_offload.planning.sizes import MIB
+from lightning_offload.storage.host import Home, Host, home_of
+from lightning_offload.storage.link import Link
+from lightning_offload.storage.tensors import flat, in_order_of, is_aliased, plain_torch, same_order, storage_id, users
 
 
 class Room(NamedTuple):

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_offload.engine.modes import METADATA
-from lightning_offload.memory.tensors import is_private
+from lightning_offload.storage.tensors import is_private
 
 
 class GradientKeeper(Protocol):

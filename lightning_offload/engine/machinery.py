@@ -20,15 +20,15 @@ from lightning_offload.engine.staging import Staging
 from lightning_offload.engine.stepper import Seat, Stepper
 from lightning_offload.engine.updates import Updates
 from lightning_offload.engine.window import Station, Window
-from lightning_offload.memory.heap import keeping_free_pages, merging_free_blocks
-from lightning_offload.memory.host import Host
-from lightning_offload.memory.link import Link
-from lightning_offload.memory.tensors import CPU, has_storage, is_dense, plain_torch
 from lightning_offload.planning import working
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import MIB
 from lightning_offload.shadow import shadow
+from lightning_offload.storage.heap import keeping_free_pages, merging_free_blocks
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.link import Link
+from lightning_offload.storage.tensors import CPU, has_storage, is_dense, plain_torch
 
 # A resident tensor under this size is best left to torch.
 _SMALL = MIB

@@ -15,9 +15,9 @@ from torch.nn.parameter import is_lazy
 from lightning_offload.bucket import AsyncGradientBucket
 from lightning_offload.engine import guards
 from lightning_offload.engine.machinery import Machinery
-from lightning_offload.memory.host import Host
-from lightning_offload.memory.tensors import flat, is_dense, leaves, plain_torch
 from lightning_offload.shadow import shadow
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.tensors import flat, is_dense, leaves, plain_torch
 
 # A batch of gradients holds at most this many bytes, or one larger tensor.
 BATCH_BYTES = 25 << 20

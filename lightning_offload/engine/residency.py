@@ -13,15 +13,15 @@ from torch.utils._pytree import tree_leaves
 from lightning_offload.engine import guards
 from lightning_offload.engine.gradients import Gradients
 from lightning_offload.engine.stash import place_of
-from lightning_offload.memory import mapped, system
-from lightning_offload.memory.disk import extent
-from lightning_offload.memory.heap import trim_heap
-from lightning_offload.memory.host import Home, Host, home_of, is_borrowed
-from lightning_offload.memory.tensors import CPU, has_storage, is_aliased, leaves
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost
 from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import Place
+from lightning_offload.storage import mapped, system
+from lightning_offload.storage.disk import extent
+from lightning_offload.storage.heap import trim_heap
+from lightning_offload.storage.host import Home, Host, home_of, is_borrowed
+from lightning_offload.storage.tensors import CPU, has_storage, is_aliased, leaves
 
 # Wraps a loop over (bytes, item) pairs, to show how far it has come.
 Progress = Callable[[str, Sequence[tuple[int, Any]]], Iterable[Any]]

@@ -22,10 +22,10 @@ from xxhash import xxh3_128_intdigest
 
 from lightning_offload.engine.modes import in_backward, operands
 from lightning_offload.engine.window import Station, Window
-from lightning_offload.memory.meter import Meter
-from lightning_offload.memory.pool import Pool
-from lightning_offload.memory.tensors import CPU, has_storage, plain_torch, reach
 from lightning_offload.shadow import shadow
+from lightning_offload.storage.meter import Meter
+from lightning_offload.storage.pool import Pool
+from lightning_offload.storage.tensors import CPU, has_storage, plain_torch, reach
 
 aten = torch.ops.aten
 _PURE = (

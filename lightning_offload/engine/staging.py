@@ -11,7 +11,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from lightning_offload.engine.gradients import Gradients
 from lightning_offload.engine.guards import DATA
 from lightning_offload.engine.window import Origin, Station, Window
-from lightning_offload.memory.tensors import has_storage, plain_torch, shaped_like, storage_id
+from lightning_offload.storage.tensors import has_storage, plain_torch, shaped_like, storage_id
 
 
 class StandIn(torch.autograd.Function):

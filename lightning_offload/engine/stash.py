@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_offload.engine.tape import Source
-from lightning_offload.memory.disk import Job
-from lightning_offload.memory.host import Host
-from lightning_offload.memory.link import Link, Transfer
-from lightning_offload.memory.pool import Pool
-from lightning_offload.memory.tensors import Geometry, bytes_of
 from lightning_offload.planning.sizes import Place
+from lightning_offload.storage.disk import Job
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.link import Link, Transfer
+from lightning_offload.storage.pool import Pool
+from lightning_offload.storage.tensors import Geometry, bytes_of
 
 
 def place_of(device: torch.device) -> Place:

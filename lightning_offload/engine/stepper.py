@@ -12,8 +12,8 @@ from lightning_offload.engine import guards, twins
 from lightning_offload.engine.gradients import Gradients, Held
 from lightning_offload.engine.signals import uninterrupted
 from lightning_offload.engine.updates import Update, Updates
-from lightning_offload.memory.host import Home, Host
-from lightning_offload.memory.tensors import plain_torch, same_order
+from lightning_offload.storage.host import Home, Host
+from lightning_offload.storage.tensors import plain_torch, same_order
 
 
 class Seat(NamedTuple):

@@ -16,9 +16,9 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_offload.memory.meter import Meter
-from lightning_offload.memory.spill import UNINITIALISED
-from lightning_offload.memory.tensors import Geometry, has_storage, plain_torch
+from lightning_offload.storage.meter import Meter
+from lightning_offload.storage.spill import UNINITIALISED
+from lightning_offload.storage.tensors import Geometry, has_storage, plain_torch
 
 aten = torch.ops.aten
 _RESIZING = {aten.resize_, aten.resize_as_, aten.set_}

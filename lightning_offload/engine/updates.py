@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from lightning_offload.engine import guards, twins
 from lightning_offload.engine.gradients import Held
 from lightning_offload.engine.signals import uninterrupted
-from lightning_offload.memory.disk import Job
-from lightning_offload.memory.host import Home, Host, home_of, is_direct
-from lightning_offload.memory.pool import Pool
-from lightning_offload.memory.tensors import flat, is_aliased, plain_torch
+from lightning_offload.storage.disk import Job
+from lightning_offload.storage.host import Home, Host, home_of, is_direct
+from lightning_offload.storage.pool import Pool
+from lightning_offload.storage.tensors import flat, is_aliased, plain_torch
 
 # Keys beside those of the optimizer's state.
 _WEIGHTS, _GRAD = "(weights)", "(grad)"

@@ -12,12 +12,12 @@ from torch import Tensor, UntypedStorage, nn
 from lightning_offload.engine import guards
 from lightning_offload.engine.itinerary import Itinerary
 from lightning_offload.engine.modes import in_backward
-from lightning_offload.memory import mapped
-from lightning_offload.memory.disk import Job
-from lightning_offload.memory.host import Host
-from lightning_offload.memory.link import Link, Transfer
-from lightning_offload.memory.pool import Pool
-from lightning_offload.memory.tensors import has_storage, leaves, plain_torch, storage_id
+from lightning_offload.storage import mapped
+from lightning_offload.storage.disk import Job
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.link import Link, Transfer
+from lightning_offload.storage.pool import Pool
+from lightning_offload.storage.tensors import has_storage, leaves, plain_torch, storage_id
 
 
 @dataclass(eq=False)

@@ -67,7 +67,7 @@ def as_one_block(layer):
 def test_dropout_and_batch_norm(placement, policy):
     placement.options["activations"] = policy
     trainer, _ = check(regressor(partial(stack, dropout=0.3, norm=nn.BatchNorm1d), data=ROOMY), placement)
-    assert (engine_of(trainer).host.meter.recompute > 0) == (policy == "recompute")
+    assert (engine_of(trainer).meter.recompute > 0) == (policy == "recompute")
 
 
 @pytest.mark.parametrize("where", ["disk", "device"])
@@ -75,7 +75,7 @@ def test_offloading_moves_more_than_keeping(where):
     moved = {}
     for policy in ("keep", "offload"):
         trainer, _ = check(regressor(data=ROOMY), Placement.named(where, activations=policy))
-        meter = engine_of(trainer).host.meter
+        meter = engine_of(trainer).meter
         moved[policy] = meter.disk_written + meter.to_host
     assert moved["offload"] > moved["keep"]
 

@@ -55,5 +55,5 @@ def test_a_frozen_base_is_used_in_its_own_file(where):
     make = partial(bert_lora, "base")
     trainer, _ = check(make, Placement.named(where), callbacks=lambda: [on(on_train_end=look)], tolerance=1e-4)
     assert set(files) == {str(file)}
-    assert engine_of(trainer).host.meter.disk_written < len(contents) // 10
+    assert engine_of(trainer).meter.disk_written < len(contents) // 10
     assert file.read_bytes() == contents

@@ -25,7 +25,7 @@ def _train(rank, case, where):
     with mock.patch.object(replicas, "BATCH_BYTES", 2 << 20 if case == "large" else 2000):
         trainer.fit(module)
     if where != "stock":
-        meter = trainer.strategy.engine.host.meter
+        meter = trainer.strategy.engine.meter
         assert trainer.strategy.plan.offloads == ("resident" not in where)
         assert "resident" in where or (meter.to_device if where == "device" else meter.disk_read)
     if where.startswith("device"):

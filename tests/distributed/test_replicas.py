@@ -62,7 +62,7 @@ def _train_within_budget(rank):
     budget = psutil.Process().memory_info().rss + (200 << 20)  # Gradients and AdamW's state alone take 300 MiB.
     trainer = ranks.trainer("resident", max_memory={"cpu": budget}, max_epochs=1, gradient_clip_val=1.0)
     trainer.fit(module)
-    assert trainer.strategy.engine.host.meter.disk_written
+    assert trainer.strategy.engine.meter.disk_written
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 <= budget
 
 

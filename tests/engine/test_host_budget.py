@@ -70,7 +70,7 @@ if case in ("init_module", "averaging"):
     with first.init_module():
         module.configure_model()
 first.fit(module)
-meter = engine_of(first).host.meter
+meter = engine_of(first).meter
 if case in ("strategy", "callback", "frozen"):
     first.save_checkpoint("last.ckpt")
     del first, module  # They are garbage in reference cycles now.

@@ -30,7 +30,7 @@ def checkpointed(layer, **options):
 
 def reused(make, placement=None, **flags):
     trainer, _ = check(make, placement or Placement.named("disk"), **LONG, **flags)
-    return engine_of(trainer).host.meter.reused
+    return engine_of(trainer).meter.reused
 
 
 class Drifting(nn.Linear):
@@ -104,7 +104,7 @@ def test_hooks_see_both_runs():
         return module
 
     trainer, module = check(make, Placement.named("disk"), **LONG)
-    assert len(module.seen) == 16 and engine_of(trainer).host.meter.reused
+    assert len(module.seen) == 16 and engine_of(trainer).meter.reused
 
 
 def test_the_models_own_selective_checkpointing():

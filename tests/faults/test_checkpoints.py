@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
-from lightning_offload.adapters.checkpoint_io import StreamingCheckpointIO
-from lightning_offload.memory import mapped
+from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO
+from lightning_offload.storage import mapped
 from tests.faults import workload
 
 PLACES = ["disk", "disk-callback"]

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 
-from lightning_offload.memory import system
+from lightning_offload.storage import system
 from tests import parity
 from tests.faults import children, workload
 
@@ -192,7 +192,7 @@ def _train_without(feature, where):
         trainer = workload.offloaded(where)
         workload.assert_trains(trainer)
         trainer.save_checkpoint("saved/model.ckpt")
-    assert refused and parity.engine_of(trainer).host.meter.disk_written
+    assert refused and parity.engine_of(trainer).meter.disk_written
     assert os.listdir("saved") == ["model.ckpt"]
     assert workload.assert_whole_checkpoint("saved/model.ckpt") == workload.STEPS
     workload.assert_nothing_left()

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_offload
 from lightning_offload.engine import guards, twins
-from lightning_offload.memory.disk import Disk
+from lightning_offload.storage.disk import Disk
 from tests import parity, sim
 from tests.faults import children, workload
 

@@ -12,7 +12,7 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from lightning_offload.memory import heap, mapped, system
+from lightning_offload.storage import heap, mapped, system
 from tests import parity
 from tests.faults import children, workload
 from tests.models import WIDTH, Regressor, loader, stack
@@ -40,7 +40,7 @@ def _run_long():
     # The I/O threads start as they are needed, up to eight, each with a stack and a heap.
     slack = {"memory": 8 << 20, "objects": 900, "descriptors": 0, "mappings": 40, "threads": 7, "disk": 0}
     assert all(samples[2000][name] <= samples[200][name] + more for name, more in slack.items())
-    assert trainer.strategy.engine.host.meter.disk_written > 2000 * (3 << 20)
+    assert trainer.strategy.engine.meter.disk_written > 2000 * (3 << 20)
 
 
 def test_nothing_grows_over_2000_steps():

@@ -1,0 +1,146 @@
+"""One DeepSpeed config, read once and applied to a Trainer. Both engines go through it."""
+
+import math
+import os
+from functools import partial
+from typing import Literal
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.core.optimizer import _MockOptimizer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim import Optimizer
+
+from lightning_offload.integrations.deepspeed.keys import check_keys
+from lightning_offload.integrations.deepspeed.optimizers import OptimizerRecipe
+from lightning_offload.integrations.deepspeed.precision import offload_plugin
+from lightning_offload.integrations.deepspeed.reading import ConfigSource, read_config
+from lightning_offload.integrations.deepspeed.schedulers import SchedulerRecipe, move_scheduler
+from lightning_offload.integrations.deepspeed.schema import Config, parse
+from lightning_offload.integrations.deepspeed.settings import apply_batch_sizes, apply_clipping
+from lightning_offload.integrations.deepspeed.watcher import ConfigWatcher
+
+Home = Literal["cpu", "disk"] | None
+_HOMES: dict[str, Home] = {"none": None, "cpu": "cpu", "nvme": "disk"}
+
+
+class ConfigBridge:
+    """Reads and validates a DeepSpeed config, then brings the Trainer and the optimizers in line with it.
+
+    Args:
+        source: The path of a JSON file, or a dict, which is left unchanged.
+    """
+
+    def __init__(self, source: ConfigSource) -> None:
+        try:
+            self.values = read_config(source)
+            tuning = check_keys(self.values)
+            self.config = parse(Config, self.values)
+            self._optimizer = self.config.optimizer and OptimizerRecipe(self.config.optimizer)
+            self._scheduler = self.config.scheduler and SchedulerRecipe(self.config.scheduler)
+        except ValueError as error:
+            name = f" {os.fspath(source)!r}" if isinstance(source, str | os.PathLike) else ""
+            raise ValueError(f"DeepSpeed config{name}: {error}") from None
+        self.unused = tuning + self._idle_offload_keys()
+        self._reported = False
+        self._plugin: Precision | None = None
+        self._watcher = ConfigWatcher()
+
+    @property
+    def offload_folder(self) -> str | None:
+        """The `nvme_path` in force: the optimizer's, if the two differ."""
+        offloads = self.config.zero_optimization.offloads.values()
+        return next((to.nvme_path for to in offloads if to.device == "nvme" and to.nvme_path), None)
+
+    @property
+    def homes(self) -> tuple[Home, Home]:
+        """Where the config puts the weights, and the gradients with the optimizer state."""
+        homes = {key: _HOMES[to.device] for key, to in self.config.zero_optimization.offloads.items()}
+        return homes.get("offload_param"), homes.get("offload_optimizer")
+
+    def precision(self, plugin: Precision) -> Precision:
+        """Return the precision plugin to use in place of the Trainer's."""
+        if plugin is not self._plugin:  # a later run keeps the scaler and its state
+            self._plugin = offload_plugin(self.config, plugin)
+        return self._plugin
+
+    def configure(self, trainer: Trainer) -> None:
+        """Apply the config to the Trainer, and list once the keys that this package's engine has no use for."""
+        self.configure_fit(trainer)
+        if self.unused and not self._reported:
+            rank_zero_info(f"These keys of the DeepSpeed config are unused by this engine: {', '.join(self.unused)}")
+        self._reported = True
+
+    def configure_fit(self, trainer: Trainer) -> None:
+        """Set the Trainer's clipping and accumulation, if it is about to fit."""
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        replicas = (getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1)
+        self._watcher.batch_size = apply_batch_sizes(trainer, self.config, replicas)
+        apply_clipping(trainer, self.config.gradient_clipping, omitted="gradient_clipping" not in self.values)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if self._watcher not in callbacks:
+            callbacks.insert(0, self._watcher)
+
+    def optimizers(
+        self, trainer: Trainer, optimizers: list[Optimizer], scheduler_configs: list[LRSchedulerConfig]
+    ) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+        """Return the optimizers and schedulers to train with, given those of the module."""
+        if not self._optimizer and not self._scheduler:
+            return optimizers, scheduler_configs
+        module = trainer.lightning_module
+        if len(optimizers) > 1:
+            raise ValueError(
+                f"A DeepSpeed config describes one optimizer, but configure_optimizers returned {len(optimizers)}. "
+                "Remove 'optimizer' and 'scheduler' from the config."
+            )
+        optimizer = self.choose_optimizer(trainer, optimizers[0])
+        if not self._scheduler:
+            for config in scheduler_configs:
+                move_scheduler(config.scheduler, optimizer)
+            return [optimizer], scheduler_configs
+        if not module.automatic_optimization and not scheduler_configs:
+            raise ValueError(
+                f"Nothing would step the DeepSpeed config's 'scheduler': {type(module).__name__} has "
+                "automatic_optimization=False and no scheduler of its own. Remove 'scheduler' from the config."
+            )
+        for group in optimizer.param_groups:  # undo the first move of the scheduler that is being replaced
+            group["lr"] = group.pop("initial_lr", group["lr"])
+        skipped = partial(self._watcher.skipped, trainer)
+        scheduler = self._scheduler.build(optimizer, partial(_run_length, trainer), skipped)
+        return [optimizer], [LRSchedulerConfig(scheduler, interval="step")]
+
+    def choose_optimizer(self, trainer: Trainer, own: Optimizer) -> Optimizer:
+        """Return the config's optimizer over the parameter groups of the module's `own`, or else `own`."""
+        if not isinstance(own, _MockOptimizer):
+            return self._optimizer.build(own.param_groups) if self._optimizer else own
+        if not self._optimizer or self._optimizer.needs_module_lr:
+            raise ValueError(
+                "configure_optimizers returned no optimizer, so the DeepSpeed config needs an 'optimizer' whose 'lr' "
+                "is a number."
+            )
+        return self._optimizer.build(
+            [{"params": [p for p in trainer.lightning_module.parameters() if p.requires_grad]}]
+        )
+
+    def _idle_offload_keys(self) -> list[str]:
+        zero, idle = self.config.zero_optimization, []
+        for key in ("offload_param", "offload_optimizer"):
+            to = getattr(zero, key)
+            if to.device != "none" and key not in zero.offloads:
+                idle.append(f"zero_optimization.{key} (stage {zero.stage} ignores it)")
+            elif to.nvme_path not in (None, self.offload_folder):
+                idle.append(f"zero_optimization.{key}.nvme_path")
+        return idle
+
+
+def _run_length(trainer: Trainer) -> int:
+    steps = trainer.estimated_stepping_batches
+    if math.isinf(steps) or steps < 0:
+        raise ValueError(
+            'The DeepSpeed config\'s scheduler has "auto" for the number of steps, but this run has no known length. '
+            "Set Trainer(max_steps=...), or write a number."
+        )
+    return max(1, int(steps))

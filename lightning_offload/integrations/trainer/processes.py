@@ -1,0 +1,127 @@
+"""The processes of a data-parallel run: how many, on which devices, and their collectives."""
+
+import atexit
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.distributed import (
+    _destroy_dist_connection,
+    _init_dist_connection,
+    _sync_ddp_if_available,
+)
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from torch import Tensor
+
+from lightning_offload.storage.tensors import CPU
+
+
+class ReplicaStrategy(ParallelStrategy):
+    """One process for each replica of the model, where a replica may span several devices."""
+
+    def __init__(self, devices_per_replica: int | None) -> None:
+        if devices_per_replica is not None and (type(devices_per_replica) is not int or devices_per_replica < 1):
+            raise ValueError(f"devices_per_replica must be a positive whole number, but it is {devices_per_replica!r}.")
+        super().__init__()
+        self._devices_per_replica = devices_per_replica
+        self.num_nodes = 1
+
+    @property
+    def replicas(self) -> list[list[torch.device]]:
+        """The devices of each replica on this node."""
+        devices = self.parallel_devices or [CPU]
+        size = self._devices_per_replica or (1 if devices[0].type == "cpu" else len(devices))
+        if len(devices) % size:
+            raise ValueError(
+                f"devices_per_replica={size} doesn't divide the Trainer's {len(devices)} devices. Change either."
+            )
+        return [devices[start : start + size] for start in range(0, len(devices), size)]
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.replicas)
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.replicas[self.local_rank][0]
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.num_nodes * self.num_processes > 1
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any] | None:  # type: ignore[override]
+        replicas = self.num_nodes * self.num_processes
+        return {"num_replicas": replicas, "rank": self.global_rank} if self.is_distributed else None
+
+    # A single replica ignores the cluster, as the stock single-device strategy does.
+
+    @property
+    def local_rank(self) -> int:
+        return super().local_rank if self.is_distributed else 0
+
+    @property
+    def global_rank(self) -> int:
+        return super().global_rank if self.is_distributed else 0
+
+    @property
+    def world_size(self) -> int:
+        return super().world_size if self.is_distributed else 1
+
+    @property
+    def collective_device(self) -> torch.device:
+        return self.root_device if self._backend != "gloo" else CPU
+
+    @property
+    def _backend(self) -> str:
+        return dist.Backend.default_device_backend_map.get(self.root_device.type, "gloo")
+
+    def set_world_ranks(self) -> None:
+        if self.is_distributed:
+            DDPStrategy.set_world_ranks(self)  # type: ignore[arg-type]
+
+    def _configure_launcher(self) -> None:
+        if self.is_distributed:
+            assert self.cluster_environment is not None
+            self._launcher = _SubprocessScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.is_distributed:
+            assert self.cluster_environment is not None
+            reset_seed()
+            self.set_world_ranks()
+            device = self.collective_device
+            _init_dist_connection(self.cluster_environment, self._backend, device_id=None if device == CPU else device)
+            # gloo's threads abort the process if they outlive the interpreter. Lightning sees to NCCL's alone.
+            atexit.unregister(_destroy_dist_connection)
+            atexit.register(_destroy_dist_connection)
+
+    def barrier(self, name: str | None = None) -> None:
+        if self._connected:
+            dist.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        objects = [obj]
+        if self._connected:
+            dist.broadcast_object_list(objects, src, device=self.collective_device)
+        return objects[0]
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not self._connected or not isinstance(tensor, Tensor):
+            return tensor
+        return _sync_ddp_if_available(tensor.to(self.collective_device), group, reduce_op).to(tensor.device)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if not self._connected:
+            return tensor
+        return super().all_gather(tensor.to(self.collective_device), group, sync_grads).to(tensor.device)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return super().reduce_boolean_decision(decision, all) if self._connected else decision
+
+    @property
+    def _connected(self) -> bool:
+        return self.is_distributed and dist.is_initialized()

@@ -1,0 +1,23 @@
+"""Every size in bytes that the engine was tuned to.
+
+Read them as `tuning.NAME` at each use: the modelled benchmark scales them along with its models.
+"""
+
+_MIB = 1 << 20
+
+# A tensor under this size costs more to move than its memory is worth, so it is the last to be offloaded.
+SMALL = _MIB
+# The same in a model that consists of small tensors.
+TINY = 64 << 10
+# The same for a saved activation.
+SMALLEST_ACTIVATION = 1 << 10
+# The weights in one piece of the update are this size, or a half or a quarter of it where RAM is short.
+CHUNK = 8 * _MIB
+# A batch of gradients that ranks reduce together holds at most this, or one larger tensor.
+REDUCE_BATCH = 25 * _MIB
+# RAM that is left unplanned for what varies from step to step.
+HOST_MARGIN = 72 * _MIB
+# The first step touches library code and grows the heap, whatever the model.
+WARM_UP = 96 * _MIB
+# CUDA loads the kernels of cuBLAS and cuDNN into RAM as the first step meets them.
+CUDA_WARM_UP = 1024 * _MIB

@@ -1,0 +1,129 @@
+"""How much memory the process holds in each place, and the thread that keeps mapped pages under the ceiling."""
+
+import math
+import threading
+import time
+from contextlib import suppress
+
+import torch
+
+from lightning_offload.storage import mapped, system
+from lightning_offload.storage.heap import trim_heap
+
+# No code fills memory faster than this, so a look can wait until the room left could have been used up.
+_BYTES_PER_SECOND = 16e9
+_SHORTEST_WAIT, _CALM_WAIT, _LONGEST_WAIT = 0.002, 0.015, 0.05
+_CALM_AFTER = 60.0
+
+
+class HostGauge:
+    """Watches the resident set. `held` is the part that can't be evicted: the heap, the arena and the libraries.
+
+    The user's code may read any mapped tensor at any time, and those pages stay until somebody evicts them. So a
+    thread looks at the resident set, and evicts them all when it passes `ceiling`. If that isn't enough, it makes
+    malloc give back what it has freed.
+    """
+
+    def __init__(self, ceiling: int) -> None:
+        self.ceiling = ceiling
+        self.alert = self.in_step = False
+        self.peak_total = self._peak_anonymous = 0
+        self._stop = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._evicting = threading.Semaphore(0)
+        self.calibrate()
+
+    def calibrate(self) -> None:
+        """Learn how much the libraries take, which grows as more of their code runs."""
+        mapped.evict_all()
+        usage = system.memory_usage()
+        self._libraries = usage.total - usage.anonymous
+
+    def reset(self) -> None:
+        """Forget the peak of `held`."""
+        self._peak_anonymous = 0
+
+    def held(self) -> int:
+        return self._look().anonymous + self._libraries
+
+    def peak_held(self) -> int:
+        self._look()
+        return self._peak_anonymous + self._libraries
+
+    def relieve(self) -> None:
+        """Evict mapped pages once they fill half the room that is left. For the thread that runs the user's code."""
+        usage = self._look()
+        if 2 * usage.total > self.ceiling + usage.anonymous + self._libraries:
+            mapped.evict_all()
+            if self.held() > self.ceiling:
+                trim_heap()
+
+    def start(self) -> None:
+        if not self._threads:
+            self._stop.clear()
+            self._evicting = threading.Semaphore(0)
+            self._threads = [
+                threading.Thread(target=target, name="offload-gauge", daemon=True)
+                for target in (self._watch, self._evict)
+            ]
+            for thread in self._threads:
+                thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._evicting.release()
+        while self._threads:
+            self._threads.pop().join()
+
+    def _look(self) -> system.Usage:
+        usage = system.memory_usage()
+        self._peak_anonymous = max(self._peak_anonymous, usage.anonymous)
+        self.peak_total = max(self.peak_total, usage.total)
+        return usage
+
+    def _watch(self) -> None:
+        pause, trimmed_to, last_crossed = 0.0, 0, -math.inf
+        while not self._stop.wait(pause):
+            usage = self._look()
+            room = self.ceiling - usage.total
+            if room < 0 and usage.total - usage.anonymous - self._libraries > 4 * system.HUGE_PAGE:
+                mapped.unmap_own()
+                self._evicting.release()
+            if usage.anonymous + self._libraries > self.ceiling and usage.anonymous > trimmed_to + 4 * system.HUGE_PAGE:
+                trim_heap()
+                trimmed_to = self._look().anonymous
+            trimmed_to = min(trimmed_to, usage.anonymous)
+            if room < 0:
+                last_crossed = time.monotonic()
+            # Each look takes a core from the model, and a step that has always stayed under the ceiling will again.
+            calm = self.in_step and time.monotonic() - last_crossed > _CALM_AFTER
+            shortest = _CALM_WAIT if calm else _SHORTEST_WAIT
+            pause = _SHORTEST_WAIT if self.alert else min(max(room / _BYTES_PER_SECOND, shortest), _LONGEST_WAIT)
+
+    def _evict(self) -> None:
+        """Do the part of an eviction that waits for the disk, so that the watch never pauses."""
+        while self._evicting.acquire() and not self._stop.is_set():
+            while self._evicting.acquire(blocking=False) and not self._stop.is_set():
+                pass
+            with suppress(OSError):  # A failed write-back is reported again to the next job on that file.
+                mapped.evict_all(from_owner=False)
+            if self._stop.is_set():
+                return
+
+
+class DeviceGauge:
+    """Reads an accelerator's allocator. What it caches counts, since no other process can use that."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self.reset()
+
+    def reset(self) -> None:
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats(self._index)
+
+    def held(self) -> int:
+        return torch.accelerator.memory_allocated(self._index)
+
+    def peak_held(self) -> int:
+        return torch.accelerator.max_memory_reserved(self._index)
