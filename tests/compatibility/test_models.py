@@ -30,7 +30,10 @@ def test_tiny(placement, make):
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained(name):
     make = partial(PRETRAINED[name], name, optimizer=partial(torch.optim.SGD, lr=1e-3, momentum=0.9))
-    check(make, Placement.named("disk"), max_steps=2, val_check_interval=2, gradient_clip_val=1.0, tolerance=1e-4)
+    # Fifty layers of batch norm over two images turn the last bit of the clipping norm, which depends on the CPU and
+    # on the order of the sum, into 1e-4 within a step. Float64 leaves room for that under a far tighter tolerance.
+    exactness = {"precision": "64-true", "tolerance": 1e-9} if PRETRAINED[name] is resnet else {"tolerance": 1e-4}
+    check(make, Placement.named("disk"), max_steps=2, val_check_interval=2, gradient_clip_val=1.0, **exactness)
 
 
 def file_of(tensor):
