@@ -6,21 +6,36 @@ Each device has its own memory with a capacity, and mixing devices raises. A mis
   memory which another has just allocated, and a host that changes the source of a copy it has not waited for.
 - Fresh memory, memory freed too early and the host target of an unfinished copy hold NaN.
 
-Sparse tensors, collectives, event timing and fragmentation are not simulated.
+Sparse tensors, collectives and event timing are not simulated.
 """
 
 from tests.sim.accelerator import SimAccelerator, mixed_precision, single_device, stock
-from tests.sim.control import TraceEvent, install, peak, reset, set_capacity, trace
+from tests.sim.control import (
+    TraceEvent,
+    install,
+    limit_pinned,
+    peak,
+    peak_reserved,
+    pinned_bytes,
+    reset,
+    set_capacity,
+    trace,
+    use_caching_allocator,
+)
 
 __all__ = [
     "SimAccelerator",
     "TraceEvent",
     "install",
+    "limit_pinned",
     "mixed_precision",
     "peak",
+    "peak_reserved",
+    "pinned_bytes",
     "reset",
     "set_capacity",
     "single_device",
     "stock",
     "trace",
+    "use_caching_allocator",
 ]

@@ -34,7 +34,10 @@ def native() -> ctypes.CDLL:
     """Load the shared library."""
     library = ctypes.CDLL(str(build()))
     library.sim_set_capacity.argtypes = [ctypes.c_int, ctypes.c_int64]
-    library.sim_peak.restype = ctypes.c_int64
+    library.sim_use_caching_allocator.argtypes = [ctypes.c_int64, ctypes.c_bool]
+    library.sim_limit_pinned.argtypes = [ctypes.c_int64, ctypes.c_bool]
+    for count in (library.sim_peak, library.sim_peak_reserved, library.sim_pinned_bytes):
+        count.restype = ctypes.c_int64
     library.sim_host_register.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     library.sim_host_unregister.argtypes = [ctypes.c_void_p]
     library.sim_trace_begin.restype = ctypes.c_size_t

@@ -71,8 +71,38 @@ def peak(index: int) -> int:
     return native().sim_peak(_checked(index))
 
 
+def peak_reserved(index: int) -> int:
+    """Return the same for reserved bytes, which exceed the allocated ones under ``use_caching_allocator``."""
+    return native().sim_peak_reserved(_checked(index))
+
+
+def use_caching_allocator(scale: int = 1, expandable: bool = False) -> None:
+    """Allocate by the rules of CUDA's caching allocator until ``reset()``, and restart the peaks.
+
+    Each byte is treated as ``scale`` bytes, so that a small model fragments as one ``scale`` times its size does.
+    Capacities and statistics stay in the small model's bytes. ``expandable`` is ``expandable_segments:True``.
+    """
+    if scale < 1:
+        raise ValueError(f"scale={scale} would stand for a smaller model. Use 1 or more.")
+    native().sim_use_caching_allocator(scale, expandable)
+
+
+def limit_pinned(nbytes: int, allocator: bool = False) -> None:
+    """Refuse each ``cudaHostRegister`` that would bring the registered bytes above ``nbytes``, until ``reset()``.
+
+    As on CUDA, a refusal also makes the calling thread's next kernel raise ``torch.AcceleratorError``, and nothing
+    else clears it. With ``allocator``, what ``pin_memory`` allocates counts too, and raises that error at once.
+    """
+    native().sim_limit_pinned(nbytes, allocator)
+
+
+def pinned_bytes() -> int:
+    """Return the bytes that are registered, plus those from ``pin_memory``, which torch rounds to a power of two."""
+    return native().sim_pinned_bytes()
+
+
 def reset() -> None:
-    """Finish all copies, restart the peaks, restore the capacities (16 GiB) and select sim:0's default stream."""
+    """Finish all copies, restart the peaks, undo all settings (16 GiB a device) and select sim:0's default stream."""
     install()
     native().sim_reset()
     device_type = torch.accelerator.current_stream().device_type

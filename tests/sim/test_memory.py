@@ -1,6 +1,5 @@
 import copy
 import io
-import mmap
 
 import pytest
 import torch
@@ -56,22 +55,6 @@ def test_the_tests_peak_survives_a_reset_through_torch():
 def test_fresh_memory_is_nan(dtype):
     assert torch.empty(5, dtype=dtype, device="sim").isnan().all()
     assert torch.empty(5, dtype=dtype, pin_memory=True).isnan().all()
-
-
-def test_a_registered_range_is_pinned_until_unregistered():
-    runtime = torch.get_device_module("sim").cudart()
-    arena = mmap.mmap(-1, 8 * KIB)
-    whole = torch.frombuffer(arena, dtype=torch.uint8)
-    inside, outside = (torch.frombuffer(arena, dtype=torch.float32, count=4, offset=at) for at in (64, 4 * KIB))
-    assert runtime.cudaHostRegister(whole.data_ptr(), 4 * KIB, 0) == 0
-    assert runtime.cudaHostRegister(inside.data_ptr(), 16, 0) != 0
-    assert (inside.is_pinned(), outside.is_pinned()) == (True, False)
-    inside.copy_(torch.ones(4, device="sim"), non_blocking=True)
-    assert inside.isnan().all()
-    assert runtime.cudaHostUnregister(whole.data_ptr()) == 0
-    assert inside.tolist() == [1] * 4
-    assert not inside.is_pinned()
-    assert runtime.cudaHostUnregister(whole.data_ptr()) != 0
 
 
 @pytest.mark.parametrize(

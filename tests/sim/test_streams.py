@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -62,6 +64,45 @@ def test_separate_parts_of_a_buffer_need_no_wait():
     with torch.Stream("sim:0"):
         buffer[:2].copy_(pinned(0)[:2], non_blocking=True)
     assert buffer[2:].sum().item() == 2
+
+
+def slice_of(buffer, begin, end):
+    return torch.empty(0, device=buffer.device).set_(buffer.untyped_storage()[begin:end])
+
+
+def test_slices_of_a_storage_share_its_history():
+    buffer, side = ready(1), torch.Stream("sim:0")
+    with side:
+        slice_of(buffer, 4, 12).copy_(pinned(0)[:2], non_blocking=True)
+    assert slice_of(buffer, 12, 16).sum().item() == 1
+    for overlapping in (slice_of(buffer, 8, 16), slice_of(buffer, 0, 8), buffer):
+        with missing_wait():
+            overlapping.sum()
+    torch.accelerator.current_stream().wait_stream(side)
+    assert buffer.tolist() == [1, 0, 0, 1]
+
+
+def test_a_read_of_one_part_is_remembered_after_writes_to_the_others():
+    buffer, side = ready(1), torch.Stream("sim:0")
+    with side:
+        buffer[1:3].sum()
+    buffer[:1].zero_()
+    buffer[3:].zero_()
+    with missing_wait():
+        buffer[2:3].zero_()
+
+
+def test_several_threads_wait_for_their_own_downloads():
+    def read(event, host):
+        event.synchronize()
+        return host.tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        futures = []
+        for value in range(200):
+            host = torch.full((4,), float(value), device="sim").to("cpu", non_blocking=True)
+            futures.append(pool.submit(read, torch.accelerator.current_stream().record_event(), host))
+    assert [future.result() for future in futures] == [[value] * 4 for value in range(200)]
 
 
 @pytest.mark.parametrize(

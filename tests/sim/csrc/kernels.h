@@ -14,7 +14,6 @@ using torch::jit::Stack;
 constexpr c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU), kSimKeys(c10::DispatchKey::PrivateUse1);
 
 inline bool on_device(const Tensor& tensor) { return tensor.defined() && tensor.is_privateuseone(); }
-inline Block* block_of(const Tensor& tensor) { return DeviceMemory::block_of(tensor.storage().data_ptr()); }
 
 inline Tensor view_of(c10::Storage storage, c10::DispatchKeySet keys, const Tensor& like) {
   Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
@@ -33,9 +32,9 @@ inline Tensor cpu_view(const Tensor& tensor) {
 }
 
 // The caller holds the lock.
-inline void note_access(const Tensor& tensor, const Access& access) {
-  if (!on_device(tensor)) return timeline.note(timeline.pinned_history, access);
-  if (Block* block = block_of(tensor)) timeline.note(block->history, access);
+inline void note_access(const Tensor& tensor, const Span& span, int lane, uint64_t tick, const char* what) {
+  if (!on_device(tensor)) return timeline.note(timeline.pinned_history, span, lane, tick, what);
+  if (Block* block = device_memory.find(span.begin)) timeline.note(block->history, span, lane, tick, what);
 }
 
 // Replaces each tensor in `value`, looking inside lists.
@@ -61,7 +60,7 @@ class Launch {
 
   void mark_written(const Tensor& tensor) {
     Lock lock;
-    note_access(tensor, {span_of(tensor, true), lane, tick, name});
+    note_access(tensor, span_of(tensor, true), lane, tick, name);
   }
 
  public:
@@ -88,7 +87,7 @@ class Launch {
     timeline.trace("kernel", name, lane);
     for (const Operand& operand : operands) {
       Span span = span_of(operand.tensor, operand.write);
-      note_access(operand.tensor, {span, lane, tick, name});
+      note_access(operand.tensor, span, lane, tick, name);
       timeline.settle(span);
     }
     if (host_reads_result) timeline.synchronize_stream(lane);
@@ -145,6 +144,8 @@ inline void run_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
     PlainDispatch plain;
     op.redispatchBoxed(kCpuKeys, stack);
   }
+  // Reading a scalar is a copy on CUDA, not a launch.
+  if (last_error && schema.name() != "aten::_local_scalar_dense") raise(last_error);
   launch.adopt_resizes();
   for (auto output = stack->end() - schema.returns().size(); output != stack->end(); ++output) {
     *output = map_tensors(*output, [&](const Tensor& tensor) { return launch.result(tensor); });
@@ -171,7 +172,8 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
   TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "Can't copy a tensor of shape ", source.sizes(),
               " into one of shape ", target.sizes(), ".");
   auto owner = [](const Tensor& tensor) -> std::shared_ptr<void> {
-    if (on_device(tensor) && block_of(tensor)) return block_of(tensor)->bytes;
+    Lock lock;
+    if (Block* block = device_memory.find(tensor.storage().data())) return block->bytes;
     return std::make_shared<c10::Storage>(tensor.storage());
   };
   int lane = current_lane((upload ? target : source).device().index());
@@ -190,8 +192,8 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
   join(timeline.clocks[lane], timeline.clocks[target_lane]);
   copy.tick = timeline.advance(lane);
   join(timeline.clocks[target_lane], timeline.clocks[lane]);
-  if (!upload || pinned) note_access(source, {copy.from, lane, copy.tick, what});
-  if (!download || pinned) note_access(target, {copy.to, lane, copy.tick, what});
+  if (!upload || pinned) note_access(source, copy.from, lane, copy.tick, what);
+  if (!download || pinned) note_access(target, copy.to, lane, copy.tick, what);
   timeline.trace("copy", direction, lane, target.numel() * (download ? source : target).itemsize(), blocking);
 
   if (download) {

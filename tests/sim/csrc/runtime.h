@@ -4,7 +4,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "memory.h"
+#include "pinned.h"
 
 namespace sim {
 
@@ -84,11 +84,7 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     Lock lock;
-    int first = resolve(index) * kStreamsPerDevice;
-    Clock all{};
-    for (int lane = first; lane < first + kStreamsPerDevice; ++lane) join(all, timeline.clocks[lane]);
-    timeline.trace("sync", "device", first, 0, true);
-    timeline.host_waits(all);
+    timeline.synchronize_device(resolve(index));
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& pointer, const Stream& on) const override {

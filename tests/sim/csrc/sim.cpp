@@ -99,9 +99,36 @@ void sim_set_capacity(int device, int64_t nbytes) {
   device_memory.usage[device].capacity = nbytes;
 }
 
+void sim_use_caching_allocator(int64_t scale, bool expandable) {
+  Lock lock;
+  for (int device = 0; device < kDevices; ++device) {
+    Usage& use = device_memory.usage[device];
+    int64_t capacity = use.capacity;
+    device_memory.restart(device);
+    use.capacity = capacity;
+    use.use_cache(scale, expandable);
+  }
+}
+
 int64_t sim_peak(int device) {
   Lock lock;
-  return device_memory.usage[device].true_peak;
+  return device_memory.usage[device].peak;
+}
+
+int64_t sim_peak_reserved(int device) {
+  Lock lock;
+  return device_memory.usage[device].peak_reserved;
+}
+
+void sim_limit_pinned(int64_t nbytes, bool allocator) {
+  Lock lock;
+  pinned_memory.limit = nbytes;
+  pinned_memory.limits_allocator = allocator;
+}
+
+int64_t sim_pinned_bytes() {
+  Lock lock;
+  return pinned_memory.registered + pinned_memory.allocated;
 }
 
 void sim_reset() {
@@ -109,33 +136,14 @@ void sim_reset() {
   for (size_t lane = 0; lane < timeline.host.size(); ++lane) timeline.host[lane] = timeline.clocks[lane][lane];
   for (Copy& copy : timeline.copies) copy.watch_source = false;
   timeline.host_waits(timeline.host);
-  device_memory.inherited.clear();
-  for (Usage& use : device_memory.usage) {
-    use = {.allocated = use.allocated, .peak = use.allocated, .true_peak = use.allocated};
-  }
+  device_memory.hazards.clear();
+  for (int device = 0; device < kDevices; ++device) device_memory.restart(device);
+  pinned_memory.limit = INT64_MAX;
+  last_error = kSuccess;
 }
 
-// Both return CUDA's error codes.
-int sim_host_register(const char* data, size_t nbytes) {
-  Lock lock;
-  if (!data || !nbytes) return 1;
-  if (pinned_memory.overlaps(data, nbytes)) return 712;
-  pinned_memory.ranges[data] = nbytes;
-  return 0;
-}
-
-int sim_host_unregister(char* data) {
-  Lock lock;
-  auto range = pinned_memory.ranges.extract(data);
-  if (!range) return 713;
-  // The caller may unmap the range next, so nothing may touch it later.
-  Span span{data, data + range.mapped(), true};
-  for (Copy& copy : timeline.copies) copy.watch_source &= !copy.conflicts(span);
-  timeline.settle(span);
-  std::erase_if(timeline.pinned_history, [&](const Access& access) { return access.span.conflicts(span); });
-  timeline.retire([&](const Copy& copy) { return copy.conflicts(span); });
-  return 0;
-}
+int sim_host_register(const char* data, size_t nbytes) { return pinned_memory.register_range(data, nbytes); }
+int sim_host_unregister(char* data) { return pinned_memory.unregister_range(data); }
 
 size_t sim_trace_begin() {
   Lock lock;

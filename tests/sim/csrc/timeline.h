@@ -4,13 +4,12 @@
 // work needs the same bytes. Each stream has a vector clock, and two accesses to the same bytes that no wait orders
 // raise an error, whichever of them would have come first on real hardware.
 #pragma once
-#include <ATen/core/Tensor.h>
-
 #include <array>
 #include <cstring>
 #include <list>
 #include <mutex>
-#include <string_view>
+
+#include "history.h"
 
 namespace sim {
 
@@ -28,31 +27,6 @@ inline std::string describe(int lane) {
 inline void join(Clock& into, const Clock& other) {
   for (size_t i = 0; i < into.size(); ++i) into[i] = std::max(into[i], other[i]);
 }
-
-struct Span {
-  char* begin;
-  char* end;
-  bool write;
-  bool conflicts(const Span& o) const { return (write || o.write) && begin < o.end && o.begin < end; }
-  size_t hash() const { return std::hash<std::string_view>()({begin, size_t(end - begin)}); }
-};
-
-inline Span span_of(const at::Tensor& tensor, bool write) {
-  if (tensor.numel() == 0) return {nullptr, nullptr, write};
-  int64_t elements = 1;
-  for (int64_t d = 0; d < tensor.dim(); ++d) elements += (tensor.size(d) - 1) * tensor.stride(d);
-  auto* begin = static_cast<char*>(const_cast<void*>(tensor.storage().data()));
-  begin += tensor.storage_offset() * tensor.itemsize();
-  return {begin, begin + elements * tensor.itemsize(), write};
-}
-
-struct Access {
-  Span span;
-  int lane;
-  uint64_t tick;
-  const char* what;
-};
-using History = std::vector<Access>;
 
 // Runs CPU kernels out of sight of autograd, autocast and dispatch modes.
 struct PlainDispatch : c10::impl::ForceDispatchKeyGuard {
@@ -101,17 +75,13 @@ struct Timeline {
                     blocking, "\n");
   }
 
-  void note(History& history, const Access& now) {
-    for (const Access& old : history) {
-      TORCH_CHECK(!old.span.conflicts(now.span) || ordered(old.lane, old.tick, now.lane), "Missing wait: ", now.what,
-                  now.span.write ? " writes" : " reads", " memory on ", describe(now.lane), " without waiting for ",
-                  old.what, old.span.write ? ", which writes" : ", which reads", " it on ", describe(old.lane), ".");
-    }
-    std::erase_if(history, [&](const Access& old) {
-      bool covered = now.span.begin <= old.span.begin && old.span.end <= now.span.end;
-      return old.tick <= host[old.lane] || (covered && (now.span.write || (!old.span.write && old.lane == now.lane)));
+  void note(History& history, const Span& span, int lane, uint64_t tick, const char* what) {
+    history.visit(span, [&](const Access& old) {
+      TORCH_CHECK(!(old.write || span.write) || ordered(old.lane, old.tick, lane), "Missing wait: ", what,
+                  span.write ? " writes" : " reads", " memory on ", describe(lane), " without waiting for ", old.what,
+                  old.write ? ", which writes" : ", which reads", " it on ", describe(old.lane), ".");
     });
-    history.push_back(now);
+    history.add(span, {span.write, lane, tick, what});
   }
 
   // Runs the copies that an access to `span` depends on, and those that they depend on.
@@ -158,6 +128,14 @@ struct Timeline {
   void synchronize_stream(int lane) {
     trace("sync", "stream", lane, 0, true);
     host_waits(clocks[lane]);
+  }
+
+  void synchronize_device(int device) {
+    int first = device * kStreamsPerDevice;
+    Clock all{};
+    for (int lane = first; lane < first + kStreamsPerDevice; ++lane) join(all, clocks[lane]);
+    trace("sync", "device", first, 0, true);
+    host_waits(all);
   }
 
   // Work is slow but not stuck: the first polls find it running, and a polling loop ends.
