@@ -6,13 +6,13 @@ from functools import partial
 from typing import Literal
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 
+from lightning_offload.compat.lightning import is_placeholder
 from lightning_offload.integrations.deepspeed.keys import check_keys
 from lightning_offload.integrations.deepspeed.optimizers import OptimizerRecipe
 from lightning_offload.integrations.deepspeed.precision import offload_plugin
@@ -114,7 +114,7 @@ class ConfigBridge:
 
     def choose_optimizer(self, trainer: Trainer, own: Optimizer) -> Optimizer:
         """Return the config's optimizer over the parameter groups of the module's `own`, or else `own`."""
-        if not isinstance(own, _MockOptimizer):
+        if not is_placeholder(own):
             return self._optimizer.build(own.param_groups) if self._optimizer else own
         if not self._optimizer or self._optimizer.needs_module_lr:
             raise ValueError(

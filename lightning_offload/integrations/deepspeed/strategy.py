@@ -16,15 +16,16 @@ import psutil
 import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.plugins import DeepSpeedPrecision
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
 from lightning.pytorch.strategies.deepspeed import remove_module_hooks
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_offload.compat import lightning as compat
 from lightning_offload.integrations.deepspeed import sizing
 from lightning_offload.integrations.deepspeed.bridge import ConfigBridge
 from lightning_offload.integrations.deepspeed.gathering import Gatherer
@@ -52,7 +53,7 @@ class _EnginePrecision(DeepSpeedPrecision):
 
     def backward(self, tensor: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         engine: Any = model.trainer.model
-        engine.set_gradient_accumulation_boundary(not model.trainer.fit_loop._should_accumulate())
+        engine.set_gradient_accumulation_boundary(not compat.is_accumulating(model.trainer))
         super().backward(tensor, model, *args, scale_wrt_gas=False, **kwargs)  # Lightning has divided the loss
 
     def optimizer_step(self, optimizer: Any, model: LightningModule, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -133,7 +134,7 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
         # The parent class admits only CUDA.
         DDPStrategy.setup_environment(self)
         self._bridge.configure_fit(self._module.trainer)
-        self._config_initialized = False
+        compat.expire_deepspeed_config(self)
         self._groups = []
 
     def setup_distributed(self) -> None:
@@ -142,7 +143,7 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
         # The parent class wants device indices, which CPUs lack.
         reset_seed()
         self.set_world_ranks()
-        return self._init_deepspeed_distributed()
+        return compat.init_deepspeed_process_group(self)
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Generator[None, None, None]:
@@ -189,9 +190,15 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return folder
 
+    def _module_optimizers(self) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+        """Return what `configure_optimizers` makes, checked by Lightning. The Trainer gets only the engine's."""
+        Strategy.setup_optimizers(self, self._module.trainer)
+        made = self.optimizers, self.lr_scheduler_configs
+        self.optimizers, self.lr_scheduler_configs = [], []
+        return made
+
     def _initialize_deepspeed_train(self, model: nn.Module) -> None:
-        optimizers, schedulers = _init_optimizers_and_lr_schedulers(self._module)
-        optimizers, schedulers = self._bridge.optimizers(self._module.trainer, optimizers, schedulers)
+        optimizers, schedulers = self._bridge.optimizers(self._module.trainer, *self._module_optimizers())
         engine = self._start_engine(optimizers)
         for config in schedulers:
             point_at(config.scheduler, engine.basic_optimizer)
@@ -218,7 +225,7 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
             optimizer=optimizer,
             dist_init_required=False,
         )
-        self._set_deepspeed_activation_checkpointing()
+        compat.configure_deepspeed_checkpointing(self)
         return self.model
 
     def _fill_auto_buckets(self, model: nn.Module) -> None:
@@ -262,7 +269,7 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
         if self.zero_stage_3 and not self._groups:
             # ZeRO-3 keeps the weights in the optimizer's shards, so an engine without an optimizer can't load them.
             remove_module_hooks(self._module)
-            own, _ = _init_optimizers_and_lr_schedulers(self._module)
+            own, _ = self._module_optimizers()
             self._start_engine([self._bridge.choose_optimizer(self._module.trainer, optimizer) for optimizer in own])
         if self.zero_stage_3 and self._bridge.homes[1] == "disk":
             return load_nvme_checkpoint(self.model, str(checkpoint_path), _TAG, strict=self._module.strict_loading)

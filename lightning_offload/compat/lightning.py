@@ -1,0 +1,113 @@
+"""Lightning's private names. Each is here because Lightning 2.6 has no public route to what it does."""
+
+import atexit
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.plugins import ClusterEnvironment
+from lightning.fabric.utilities import distributed
+from lightning.fabric.utilities.init import _EmptyInit
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _MockOptimizer
+from lightning.pytorch.plugins import LayerSync, Precision
+from lightning.pytorch.strategies import DeepSpeedStrategy, ParallelStrategy, Strategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+# The model
+
+
+def empty_init(enabled: bool | None) -> AbstractContextManager[Any]:
+    """Return the context in which `torch.nn.init` does nothing, as `init_module(empty_init=True)` asks."""
+    return _EmptyInit(bool(enabled))
+
+
+@contextmanager
+def reporting_device(module: LightningModule, device: torch.device) -> Iterator[None]:
+    """Have `module.device` give `device` for a while, without moving a tensor."""
+    former, module._device = module._device, device
+    try:
+        yield
+    finally:
+        module._device = former
+
+
+def setup_model(strategy: Strategy, model: nn.Module) -> nn.Module:
+    """Return the model as the strategy wraps it, which is a step of `Strategy.setup`."""
+    return strategy._setup_model(model)
+
+
+def layer_sync(strategy: ParallelStrategy) -> LayerSync | None:
+    """Return the plugin that `Trainer(sync_batchnorm=True)` or `plugins=` gave the strategy."""
+    return strategy._layer_sync
+
+
+# The step
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Tell whether the running batch only adds to the gradients, with no optimizer step after it."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def before_optimizer_step(plugin: Precision, module: LightningModule, optimizer: Optimizer) -> None:
+    """Run the `on_before_optimizer_step` hooks, and then clip the gradients."""
+    plugin._after_closure(module, optimizer)
+
+
+def is_placeholder(optimizer: Optimizer) -> bool:
+    """Tell whether this is what Lightning steps when `configure_optimizers` returns None."""
+    return isinstance(optimizer, _MockOptimizer)
+
+
+def should_log(trainer: Trainer) -> bool:
+    """Tell whether Lightning writes the running batch's metrics to the loggers."""
+    return trainer._logger_connector.should_update_logs
+
+
+def logged_step(trainer: Trainer) -> int:
+    """Return the step under which Lightning logs the running batch. Unlike `global_step`, it counts batches."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+# Processes
+
+
+def use_subprocess_launcher(strategy: ParallelStrategy, processes: int, nodes: int) -> None:
+    """Have the strategy start a node's other processes by running the script again, as DDP does."""
+    assert strategy.cluster_environment is not None
+    strategy._launcher = _SubprocessScriptLauncher(strategy.cluster_environment, processes, nodes)
+
+
+def init_process_group(environment: ClusterEnvironment, backend: str, **options: Any) -> None:
+    """Join the default process group unless there is one, and leave it at exit. The options are torch's."""
+    distributed._init_dist_connection(environment, backend, **options)
+    # gloo's threads abort the process if they outlive the interpreter. Lightning sees to NCCL's alone.
+    atexit.unregister(distributed._destroy_dist_connection)
+    atexit.register(distributed._destroy_dist_connection)
+
+
+def all_reduce(tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+    """Reduce in place by any `reduce_op` that `self.log` takes. Without a process group, do nothing."""
+    return distributed._sync_ddp_if_available(tensor, group, reduce_op)
+
+
+# Lightning's DeepSpeed strategy
+
+
+def init_deepspeed_process_group(strategy: DeepSpeedStrategy) -> None:
+    """Join the default process group through DeepSpeed, which keeps a record of its own."""
+    strategy._init_deepspeed_distributed()
+
+
+def expire_deepspeed_config(strategy: DeepSpeedStrategy) -> None:
+    """Have the next run call `_format_config` again, which Lightning does only once."""
+    strategy._config_initialized = False
+
+
+def configure_deepspeed_checkpointing(strategy: DeepSpeedStrategy) -> None:
+    """Hand the config's `activation_checkpointing` section to DeepSpeed."""
+    strategy._set_deepspeed_activation_checkpointing()
