@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -19,7 +19,7 @@ from lightning_offload.engine import guards
 from lightning_offload.engine.engine import Engine
 from lightning_offload.engine.settings import Settings
 from lightning_offload.integrations.trainer import building, progress
-from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO
+from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO, within_budget
 from lightning_offload.integrations.trainer.stepping import stepping, using_gradients_of
 from lightning_offload.planning.placement import Plan
 from lightning_offload.shadow import shadow
@@ -81,11 +81,12 @@ class Attachment:
             if not self.engine.is_tight:
                 strategy.checkpoint_io = stock
 
-        if type(stock) is TorchCheckpointIO:
-            strategy.checkpoint_io = StreamingCheckpointIO()
-            self._shadows.callback(restore)
+        strategy.checkpoint_io = within_budget(stock)
+        self._shadows.callback(restore)
         if isinstance(io := strategy.checkpoint_io, StreamingCheckpointIO):
             io.show_progress, io.scratch_folder = shows_progress(self._trainer), self.engine.host.disk.folder
+            engine, ram = self.engine, self.engine.governor.host
+            io.room = lambda: 0 if engine.is_tight else ram.ceiling - ram.held()
 
     # Setting up
 

@@ -1,47 +1,52 @@
 """Write and read ordinary checkpoints without holding them in RAM."""
 
+import errno
+import hashlib
 import os
-import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 import numpy as np
+import psutil
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_leaves
 
 from lightning_offload.integrations.trainer.progress import byte_bar
+from lightning_offload.planning.sizes import format_size
 from lightning_offload.storage import mapped, system
 
-# Smaller tensors are read at once, so that a callback's best score doesn't keep a deleted checkpoint on disk.
+# Smaller tensors are read at once, so that a callback's best score doesn't keep a checkpoint's copy on disk.
 _SMALLEST_MAPPED = 64 << 10
 _PIECE = 8 * system.HUGE_PAGE
+# A checkpoint fits easily in this share of the room. The run's own state, as large again, and its activations follow.
+_EASY_SHARE = 0.25
 
 
 class StreamingCheckpointIO(TorchCheckpointIO):
-    """Saves one tensor at a time, and loads by mapping the file. The format is `torch.save`'s."""
+    """Saves one tensor at a time, and loads a large file by mapping a private copy. The format is `torch.save`'s."""
 
     def __init__(self) -> None:
         self.show_progress = False
         self.scratch_folder: Path | None = None
+        #: Returns the bytes of RAM that a checkpoint may take now. Without it, what the machine has free.
+        self.room: Callable[[], int] | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             return super().save_checkpoint(checkpoint, path, storage_options)  # It explains why not.
         filesystem, target = fsspec.core.url_to_fs(str(path))
         filesystem.makedirs(os.path.dirname(target), exist_ok=True)
-        total = sum(leaf.nbytes for leaf in tree_leaves(checkpoint) if isinstance(leaf, Tensor) and not leaf.is_sparse)
         local = isinstance(filesystem, LocalFileSystem)
         with (
             _replacing(Path(target)) if local else _uploading(filesystem, target) as file,
-            byte_bar("Saving the checkpoint", total, self.show_progress) as bar,
+            byte_bar("Saving the checkpoint", _size(checkpoint), self.show_progress) as bar,
         ):
             sink = _Sink(file, bar.update)
             try:
@@ -57,14 +62,102 @@ class StreamingCheckpointIO(TorchCheckpointIO):
         filesystem, source = fsspec.core.url_to_fs(str(path))
         if str(path).startswith("http") or not filesystem.exists(source):
             return super().load_checkpoint(path, weights_only=weights_only)
-        if isinstance(filesystem, LocalFileSystem):
-            return _load(source, str(path), weights_only, mmap=system.LINUX)
-        if self.scratch_folder is not None:
-            self.scratch_folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=self.scratch_folder) as copy, filesystem.open(source, "rb") as remote:
-            shutil.copyfileobj(remote, copy, _PIECE)
-            copy.flush()
-            return _load(copy.name, str(path), weights_only, mmap=system.LINUX)
+        local = isinstance(filesystem, LocalFileSystem)
+        with open(source, "rb") if local else filesystem.open(source, "rb") as file, ExitStack() as stack:
+            size = file.seek(0, os.SEEK_END)
+            # torch's older format can't be mapped.
+            if _is_archive(file, str(path), size) and system.LINUX and size > _EASY_SHARE * self._room():
+                try:
+                    copy = stack.enter_context(self._private_copy(file, size, local))
+                except OSError as error:
+                    if size > self._room():
+                        raise OSError(
+                            error.errno,
+                            f"The checkpoint {str(path)!r} ({format_size(size)}) doesn't fit in RAM, and copying it to"
+                            f" {str(self._folder)!r} failed: {error.strerror or error}. Pass offload_folder= a writable"
+                            " folder on a local disk with enough room, or raise max_memory.",
+                        ) from error
+                else:
+                    return _map(copy, weights_only)
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=weights_only)
+
+    def _room(self) -> int:
+        return psutil.virtual_memory().available if self.room is None else self.room()
+
+    @property
+    def _folder(self) -> Path:
+        return self.scratch_folder or Path(tempfile.gettempdir())
+
+    @contextmanager
+    def _private_copy(self, source: IO[bytes], size: int, local: bool) -> Iterator[IO[bytes]]:
+        """Give a copy without a name. Even a private mapping of the user's file would show what is written to it."""
+        if kind := system.ram_filesystem(self._folder):
+            raise OSError(errno.ENOMEM, f"it is on {kind}, which keeps files in RAM")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self._folder) as copy:
+            with byte_bar("Reading the checkpoint", size, self.show_progress) as bar:
+                while count := _copy_piece(source, copy, local):
+                    start = copy.tell() - count
+                    system.drop_cache(copy.fileno(), start, count)
+                    if local:
+                        system.drop_cache(source.fileno(), start, count, dirty=False)
+                    bar.update(count)
+            yield copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"room": None}
+
+
+class _AsyncWithinBudget(StreamingCheckpointIO):
+    """Leaves a save to an `AsyncCheckpointIO` only if the copies that it makes of every tensor fit easily."""
+
+    def __init__(self, plugin: AsyncCheckpointIO) -> None:
+        super().__init__()
+        self._plugin = plugin
+
+    @property
+    def _synchronous(self) -> Any:
+        """The user's own plugin, if that is what it wraps."""
+        inner = self._plugin.checkpoint_io
+        return super() if inner is None or type(inner) is TorchCheckpointIO else inner
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        # It clones the tensors, and Lightning's writer then serializes the clones into RAM.
+        if 2 * _size(checkpoint) <= _EASY_SHARE * self._room():
+            return self._plugin.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        # A snapshot on disk would cost as much as the save itself, so training waits for that instead. Earlier saves
+        # go first, since one of them may have the same path. The plugin restarts its thread when it needs one.
+        self._plugin.teardown()
+        return self._synchronous.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self._synchronous.load_checkpoint(path, *args, **kwargs)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        self._plugin.remove_checkpoint(path)
+
+    def teardown(self) -> None:
+        self._plugin.teardown()
+
+
+def within_budget(plugin: CheckpointIO) -> CheckpointIO:
+    """Return a `StreamingCheckpointIO` to use in place of one of Lightning's plugins, and any other unchanged."""
+    if type(plugin) is AsyncCheckpointIO:
+        return _AsyncWithinBudget(plugin)
+    return StreamingCheckpointIO() if type(plugin) is TorchCheckpointIO else plugin
+
+
+def _size(checkpoint: dict[str, Any]) -> int:
+    """Return the bytes of the dense tensors in a checkpoint."""
+    size, pending = 0, list[Any]([checkpoint])
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor):
+            size += value.nbytes if value.layout == torch.strided else 0
+        elif isinstance(value, Mapping | list | tuple):
+            pending.extend(value.values() if isinstance(value, Mapping) else value)
+    return size
 
 
 class _Sink:
@@ -101,7 +194,9 @@ class _Sink:
 @contextmanager
 def _replacing(target: Path) -> Iterator[IO[bytes]]:
     """Give a file that takes the place of `target` only when it is whole. Until then it has no name, if possible."""
-    partial = target.with_name(f".{target.name}.partial")
+    name = os.fsencode(target.name)
+    # The target's name may be as long as the filesystem allows, which is 143 bytes or more.
+    partial = target.with_name(f".{target.name if len(name) <= 128 else hashlib.sha256(name).hexdigest()}.partial")
     partial.unlink(missing_ok=True)
     unnamed = system.open_unnamed(target.parent)
     try:
@@ -121,6 +216,21 @@ def _replacing(target: Path) -> Iterator[IO[bytes]]:
         ) from error
     finally:
         partial.unlink(missing_ok=True)
+    _sync_folder(target.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename outlast a power cut, before the caller deletes the checkpoint that this one supersedes."""
+    try:
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        # A folder may be closed to reading, and not every filesystem syncs one.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
 
 
 @contextmanager
@@ -129,23 +239,44 @@ def _uploading(filesystem: fsspec.AbstractFileSystem, target: str) -> Iterator[I
         yield file
 
 
-def _load(file: str, name: str, weights_only: bool | None, mmap: bool) -> dict[str, Any]:
-    if not zipfile.is_zipfile(file):
-        with open(file, "rb") as stream:
-            if b"PK\x03\x04".startswith(stream.read(4)):
-                raise ValueError(
-                    f"The checkpoint {name!r} is truncated: it ends after {os.path.getsize(file)} bytes, without its"
-                    " index. Copy it again, or resume from an earlier one."
-                )
-        mmap = False  # torch's older format can't be mapped.
+def _is_archive(file: IO[bytes], name: str, size: int) -> bool:
+    """Tell whether the file has torch's zip format, and raise if it is only the start of such a file."""
+    if zipfile.is_zipfile(file):
+        return True
+    file.seek(0)
+    if b"PK\x03\x04".startswith(file.read(4)):
+        raise ValueError(
+            f"The checkpoint {name!r} is truncated: it ends after {size} bytes, without its index. Copy it again, or"
+            " resume from an earlier one."
+        )
+    return False
+
+
+def _copy_piece(source: IO[bytes], copy: IO[bytes], local: bool) -> int:
+    """Append the next piece of `source` to `copy`, and return its size."""
+    start, count = copy.tell(), 0
+    if local:
+        # The kernel shares the blocks where the filesystem can. It refuses between two filesystems, or copies nothing.
+        with suppress(OSError, AttributeError):
+            count = os.copy_file_range(source.fileno(), copy.fileno(), 4 * _PIECE, start, start)
+    if not count:
+        source.seek(start)
+        count = copy.write(source.read(_PIECE))
+        copy.flush()
+    copy.seek(start + count)
+    return count
+
+
+def _map(copy: IO[bytes], weights_only: bool | None) -> dict[str, Any]:
+    """Load tensors that lie in the file, which lives as long as any of them."""
     large: list[UntypedStorage] = []
 
     def keep(storage: Any, location: str) -> Any:
         if storage.nbytes() < _SMALLEST_MAPPED:
-            return storage.clone() if mmap else storage
+            return storage.clone()
         large.append(storage)
         return storage
 
-    checkpoint = torch.load(file, map_location=keep, weights_only=weights_only, mmap=mmap)
+    checkpoint = torch.load(f"/proc/self/fd/{copy.fileno()}", map_location=keep, weights_only=weights_only, mmap=True)
     mapped.borrow(large)
     return checkpoint
