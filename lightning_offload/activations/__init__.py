@@ -1,0 +1,1 @@
+"""What becomes of the tensors that autograd saves: kept, recomputed or offloaded."""
