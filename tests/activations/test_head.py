@@ -202,6 +202,14 @@ def test_gradients_in_bf16_are_as_accurate_as_stocks(device):
     assert (chunked[1] == stock[1]).float().mean() > 0.99
 
 
+@pytest.mark.parametrize("step", STEPS)
+def test_each_step_rounds_as_stock_does(step):
+    def use(linear, *tensors):
+        return STEPS[step](linear(*(tensor.round() for tensor in tensors)))
+
+    assert compare(use, partial(operands, dtype=torch.bfloat16), tolerance=0) == [False]
+
+
 def test_cudas_rounding_of_the_softmax_under_autocast(monkeypatch):
     """CUDA's autocast upcasts after the softmax. The CPU computes the same here."""
     monkeypatch.setattr(head_loss, "_stock_dtypes", lambda *_: (torch.bfloat16, torch.float32))

@@ -61,6 +61,7 @@ class Step(NamedTuple):
     operand: Any
     input_dtype: torch.dtype
     dtype: torch.dtype
+    operand_first: bool = False  # A product in 16 bits rounds a first factor, but not a second that is a scalar.
 
     def _operand_of(self, classes: slice) -> Any:
         per_class = isinstance(self.operand, Tensor) and self.operand.dim() == 1
@@ -71,7 +72,8 @@ class Step(NamedTuple):
             return values.tanh()
         if self.operator is Tensor.to:
             return values.to(self.dtype)
-        return self.operator(values, self._operand_of(classes))
+        operand = self._operand_of(classes)
+        return self.operator(operand, values) if self.operand_first else self.operator(values, operand)
 
     def backward(self, grad: Tensor, classes: slice, tanh_results: list[Tensor]) -> Tensor:
         if self.operator is torch.tanh:
@@ -153,7 +155,7 @@ def _view(recipe: Recipe, layout: Tensor, result: Tensor, operator: Any, args: S
     return recipe.rearranged(operator(recipe.rows, *args), recipe.class_dim - dropped)
 
 
-def _arithmetic(recipe: Recipe, layout: Tensor, operator: Any, operand: Any) -> Step | None:
+def _arithmetic(recipe: Recipe, layout: Tensor, operator: Any, operand: Any, operand_first: bool) -> Step | None:
     dtype = torch.result_type(layout, operand)
     if isinstance(operand, Tensor):
         on_host = operand.is_cpu and operand.dim() == 0
@@ -162,13 +164,16 @@ def _arithmetic(recipe: Recipe, layout: Tensor, operator: Any, operand: Any) -> 
         if not (on_host or (operand.device == recipe.rows.device and (per_class or operand.dim() == 0))):
             return None
         operand = (operand.flatten() if per_class else operand).clone()
-    return Step(operator, operand, layout.dtype, dtype) if dtype.is_floating_point else None
+    return Step(operator, operand, layout.dtype, dtype, operand_first) if dtype.is_floating_point else None
 
 
 def follow(
-    recipe: Recipe, layout: Tensor, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    recipe: Recipe, layout: Tensor, operator: Any, args: Sequence[Any], kwargs: dict[str, Any], reflected: bool
 ) -> tuple[Recipe, Tensor] | None:
-    """Give the recipe and the layout, as a meta tensor, of `operator(logits, *args, **kwargs)` if it has a recipe."""
+    """Give the recipe and the layout, as a meta tensor, of `operator(logits, *args, **kwargs)` if it has a recipe.
+
+    `reflected` says that the logits are the second of two operands.
+    """
     if operator in VIEWS:
         result = operator(layout, *args, **kwargs)
         viewed = _view(recipe, layout, result, operator, args)
@@ -181,8 +186,9 @@ def follow(
         if stays and dtype.is_floating_point:
             result = torch.empty_like(layout, dtype=dtype, memory_format=kwargs.get("memory_format"))
             return recipe.then(Step(Tensor.to, None, layout.dtype, dtype)), result
-    if operator in _ARITHMETIC and not kwargs and (step := _arithmetic(recipe, layout, _ARITHMETIC[operator], *args)):
-        return recipe.then(step), torch.empty_like(layout, dtype=step.dtype)
+    if operator in _ARITHMETIC and not kwargs:
+        step = _arithmetic(recipe, layout, _ARITHMETIC[operator], args[0], reflected)
+        return None if step is None else (recipe.then(step), torch.empty_like(layout, dtype=step.dtype))
     if operator is aten.index.Tensor and recipe.class_dim == layout.dim() - 1 and layout.is_contiguous():
         # Only one index, such as a mask of the tokens that count, leaves no doubt about the result's strides.
         (indices,) = args

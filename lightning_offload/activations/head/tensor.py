@@ -154,22 +154,21 @@ class DeferredLogits(Logits):
     @private.never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func in _COMMUTATIVE and not kwargs and isinstance(args[1], DeferredLogits):
-            args = args[::-1]
-        logits = args[0] if args else None
+        reflected = func in _REFLECTABLE and isinstance(args[1], DeferredLogits)
+        logits, *others = args[::-1] if reflected else args or [None]
         if isinstance(logits, DeferredLogits) and logits._state.family.following:
-            result = logits._follow(func, args[1:], kwargs)
+            result = logits._follow(func, others, kwargs, reflected)
             if result is not NotImplemented:
                 return result
         return Logits.__torch_dispatch__(func, types, args, kwargs)
 
-    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], reflected: bool) -> Any:
         state = self._state
         if func.overloadpacket.__name__ in _SIZE_QUERIES:
             return func(state.layout, *args, **kwargs)
         if state.memory.storage is not None:
             return NotImplemented
-        if followed := follow(state.recipe, state.layout, func, args, kwargs):
+        if followed := follow(state.recipe, state.layout, func, args, kwargs, reflected):
             memory = state.memory if func in VIEWS else Memory(state.memory.source, *followed)
             return self.make(State(state.family, memory, *followed))
         # Without autograd, as in inference mode, operators such as reshape arrive whole.
@@ -184,7 +183,7 @@ class DeferredLogits(Logits):
         return self._fill().data_ptr()
 
 
-_COMMUTATIVE = (torch.ops.aten.mul.Tensor, torch.ops.aten.add.Tensor)
+_REFLECTABLE = (torch.ops.aten.mul.Tensor, torch.ops.aten.add.Tensor)
 _QUERIES = "size stride dim numel storage_offset is_contiguous is_strides_like_format is_non_overlapping_and_dense"
 _SIZE_QUERIES = {prefix + name for name in _QUERIES.split() for prefix in ("", "sym_")}
 # A question about sizes that reaches C++ counts as a use, since an extension asks it before it reads the memory.
