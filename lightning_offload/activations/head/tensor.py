@@ -32,7 +32,8 @@ def _functions(names: str) -> set[Any]:
 _GEOMETRY = "shape ndim nbytes size dim ndimension numel nelement stride storage_offset is_contiguous __len__"
 _METADATA = _functions(
     f"{_GEOMETRY} dtype device layout requires_grad is_leaf retains_grad itemsize element_size get_device is_cpu"
-    " is_cuda is_meta is_sparse is_nested is_quantized is_floating_point is_complex is_conj is_neg is_inference"
+    " is_cuda is_mps is_xpu is_meta is_sparse is_nested is_quantized is_floating_point is_complex is_conj is_neg"
+    " is_inference"
 )
 # These run as usual, with stock's autograd nodes, down to the operators that `follow` knows.
 _FOLLOWED = _functions(
