@@ -242,6 +242,25 @@ def test_calls_that_are_not_deferred(use):
     assert compare(use) == []
 
 
+def test_a_loss_inside_a_transform():
+    def use(linear, *tensors):
+        logits = linear(*tensors)
+        return finish(torch.func.grad(lambda scale: flat_loss(logits) * scale**2)(torch.tensor(2.0)), None)
+
+    assert True not in compare(use)
+
+
+@pytest.mark.parametrize("modes", [(torch.inference_mode, torch.no_grad), (torch.enable_grad, torch.inference_mode)])
+def test_used_across_the_edge_of_inference_mode(modes):
+    def use(linear, *tensors):
+        with modes[0]():
+            logits = linear(*tensors)
+        with modes[1]():
+            return flat_loss(logits[:, 1:]), logits[0].is_inference()
+
+    assert compare(use)
+
+
 def test_under_a_dispatch_mode():
     def use(linear, *tensors):
         with FlopCounterMode(display=False):
