@@ -8,17 +8,18 @@ from typing import Literal
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 
 from lightning_offload.compat.lightning import is_placeholder
-from lightning_offload.integrations.deepspeed.keys import check_keys
+from lightning_offload.integrations.deepspeed.keys import check_keys, ignored
 from lightning_offload.integrations.deepspeed.optimizers import OptimizerRecipe
 from lightning_offload.integrations.deepspeed.precision import offload_plugin
 from lightning_offload.integrations.deepspeed.reading import ConfigSource, read_config
 from lightning_offload.integrations.deepspeed.schedulers import SchedulerRecipe, move_scheduler
-from lightning_offload.integrations.deepspeed.schema import Config, parse
+from lightning_offload.integrations.deepspeed.schema import OFFLOAD_STAGES, Config, parse
 from lightning_offload.integrations.deepspeed.settings import apply_batch_sizes, apply_clipping
 from lightning_offload.integrations.deepspeed.watcher import ConfigWatcher
 
@@ -35,15 +36,19 @@ class ConfigBridge:
 
     def __init__(self, source: ConfigSource) -> None:
         try:
-            self.values = read_config(source)
-            tuning = check_keys(self.values)
+            self.values, self._findings = check_keys(read_config(source))
             self.config = parse(Config, self.values)
             self._optimizer = self.config.optimizer and OptimizerRecipe(self.config.optimizer)
             self._scheduler = self.config.scheduler and SchedulerRecipe(self.config.scheduler)
         except ValueError as error:
             name = f" {os.fspath(source)!r}" if isinstance(source, str | os.PathLike) else ""
             raise ValueError(f"DeepSpeed config{name}: {error}") from None
-        self.unused = tuning + self._idle_offload_keys()
+        self._check_offload_keys()
+        for recipe in (self._optimizer, self._scheduler):
+            self._findings.ignored += recipe.ignored if recipe else []
+        #: The paths of the keys that only tune DeepSpeed.
+        self.unused = self._findings.unused
+        self._max_update_norm: float | None = None
         self._reported = False
         self._plugin: Precision | None = None
         self._watcher = ConfigWatcher()
@@ -66,12 +71,31 @@ class ConfigBridge:
             self._plugin = offload_plugin(self.config, plugin)
         return self._plugin
 
+    @property
+    def is_muon(self) -> bool:
+        return isinstance(self._optimizer, OptimizerRecipe) and self._optimizer.is_muon
+
     def configure(self, trainer: Trainer) -> None:
-        """Apply the config to the Trainer, and list once the keys that this package's engine has no use for."""
+        """Apply the config to a Trainer that runs this package's engine."""
+        self.report(on_deepspeed=False)
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        trainer.gradient_clip_val = self._max_update_norm or trainer.gradient_clip_val  # as an earlier fit found it
         self.configure_fit(trainer)
-        if self.unused and not self._reported:
-            rank_zero_info(f"These keys of the DeepSpeed config are unused by this engine: {', '.join(self.unused)}")
+        by_norm = trainer.gradient_clip_algorithm != GradClipAlgorithmType.VALUE
+        if self.is_muon and self.config.zero_optimization.stage and by_norm:
+            # ZeRO orthogonalizes first and clips what comes out, so here clipping is the optimizer's job.
+            self._max_update_norm, trainer.gradient_clip_val = trainer.gradient_clip_val, None
+
+    def report(self, *, on_deepspeed: bool) -> None:
+        """Say once which keys have no effect on the engine that runs."""
+        if self._reported:
+            return
         self._reported = True
+        if notes := self._findings.ignored + ([] if on_deepspeed else self._findings.lossy):
+            rank_zero_warn("In the DeepSpeed config, " + "\n".join(notes))
+        if self.unused and not on_deepspeed:
+            rank_zero_info(f"These keys of the DeepSpeed config are unused by this engine: {', '.join(self.unused)}")
 
     def configure_fit(self, trainer: Trainer) -> None:
         """Set the Trainer's clipping and accumulation, if it is about to fit."""
@@ -114,26 +138,27 @@ class ConfigBridge:
 
     def choose_optimizer(self, trainer: Trainer, own: Optimizer) -> Optimizer:
         """Return the config's optimizer over the parameter groups of the module's `own`, or else `own`."""
+        module = trainer.lightning_module
         if not is_placeholder(own):
-            return self._optimizer.build(own.param_groups) if self._optimizer else own
+            return self._optimizer.build(own.param_groups, module, self._max_update_norm) if self._optimizer else own
         if not self._optimizer or self._optimizer.needs_module_lr:
             raise ValueError(
                 "configure_optimizers returned no optimizer, so the DeepSpeed config needs an 'optimizer' whose 'lr' "
                 "is a number."
             )
-        return self._optimizer.build(
-            [{"params": [p for p in trainer.lightning_module.parameters() if p.requires_grad]}]
-        )
+        trainable = [param for param in module.parameters() if param.requires_grad]
+        return self._optimizer.build([{"params": trainable}], module, self._max_update_norm)
 
-    def _idle_offload_keys(self) -> list[str]:
-        zero, idle = self.config.zero_optimization, []
-        for key in ("offload_param", "offload_optimizer"):
+    def _check_offload_keys(self) -> None:
+        zero = self.config.zero_optimization
+        for key, stage in OFFLOAD_STAGES.items():
             to = getattr(zero, key)
             if to.device != "none" and key not in zero.offloads:
-                idle.append(f"zero_optimization.{key} (stage {zero.stage} ignores it)")
+                found = f"it is {zero.stage}" if "stage" in zero.model_fields_set else "there is none"
+                reason = f"As in DeepSpeed, it needs a 'stage' of {stage}{' or more' * (stage < 3)}, but {found}."
+                self._findings.ignored.append(ignored(f"zero_optimization.{key}", reason))
             elif to.nvme_path not in (None, self.offload_folder):
-                idle.append(f"zero_optimization.{key}.nvme_path")
-        return idle
+                self._findings.unused.append(f"zero_optimization.{key}.nvme_path")
 
 
 def _run_length(trainer: Trainer) -> int:

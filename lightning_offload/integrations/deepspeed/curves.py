@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from lightning_offload.integrations.deepspeed.schema import Lower, Section
 
@@ -13,7 +13,7 @@ PerGroup = NonNegativeFloat | list[NonNegativeFloat]
 class Curve(Section):
     """The fields are the keys of `scheduler.params`."""
 
-    last_batch_iteration: Literal[-1] = -1
+    last_batch_iteration: int = Field(default=-1, ge=-1)
 
     def for_group(self, index: int, groups: int) -> Any:
         """Return a copy in which each list is replaced by its entry for one parameter group."""

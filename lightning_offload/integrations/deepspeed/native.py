@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch.optim import Adam, AdamW, Optimizer
 
+from lightning_offload.integrations.deepspeed.algorithms import Lion
 from lightning_offload.integrations.deepspeed.bridge import ConfigBridge
 from lightning_offload.integrations.deepspeed.keys import AUTO
 from lightning_offload.integrations.deepspeed.schema import Config
@@ -21,6 +22,8 @@ def native_config(bridge: ConfigBridge, trainer: Trainer, nvme_path: str | None)
     config, precision = bridge.config, trainer.precision_plugin.precision
     native["fp16"] = values.get("fp16", {}) | {"enabled": precision.startswith("16-")}
     native["bf16"] = values.get("bf16", values.get("bfloat16", {})) | {"enabled": precision.startswith("bf16-")}
+    if config.torch_autocast.enabled:
+        native["torch_autocast"] = values["torch_autocast"] | config.torch_autocast.model_dump()
     native["gradient_clipping"] = trainer.gradient_clip_val or 0.0
     native["gradient_accumulation_steps"] = trainer.accumulate_grad_batches
     native["train_micro_batch_size_per_gpu"] = config.train_micro_batch_size_per_gpu or 1  # only timers read it
@@ -46,17 +49,26 @@ def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether the optimizer gives the same result on ZeRO's flat shards as on whole tensors."""
     names = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
-    return any(type(optimizer) is getattr(torch.optim, name) for name in names)
+    return type(optimizer) is Lion or any(type(optimizer) is getattr(torch.optim, name) for name in names)
 
 
-def as_cpu_adam(optimizer: Optimizer) -> Optimizer:
-    """Return DeepSpeed's CPU Adam in place of a torch Adam that does the same maths, else `optimizer`."""
+def muon_section(bridge: ConfigBridge) -> dict[str, Any]:
+    """Return the section from which DeepSpeed builds its own Muon, the only one that works on ZeRO's shards."""
+    return {"type": "Muon", "params": _without_auto(bridge.values["optimizer"].get("params", {}))}
+
+
+def as_cpu_optimizer(optimizer: Optimizer, config: dict[str, Any]) -> Optimizer:
+    """Return DeepSpeed's CPU Adam or Lion in place of an optimizer that does the same maths, else `optimizer`."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam
+    from deepspeed.ops.lion import DeepSpeedCPULion
 
-    groups = optimizer.param_groups
+    groups = [dict(group) for group in optimizer.param_groups]
+    fp32_states = not config["bf16"].get("bf16_optimizer_states")
+    if type(optimizer) is Lion:
+        return DeepSpeedCPULion(groups, fp32_optimizer_states=fp32_states)
     decoupled = {group.get("decoupled_weight_decay") for group in groups}
     if type(optimizer) not in (Adam, AdamW) or len(decoupled) > 1:
         return optimizer
     if any(group["amsgrad"] or group["maximize"] for group in groups):
         return optimizer
-    return DeepSpeedCPUAdam([dict(group) for group in groups], adamw_mode=decoupled.pop())
+    return DeepSpeedCPUAdam(groups, adamw_mode=decoupled.pop(), fp32_optimizer_states=fp32_states)

@@ -9,12 +9,13 @@ from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR
 
 from lightning_offload.integrations.deepspeed.components import arguments_of, check_params, look_up, subclasses_in
 from lightning_offload.integrations.deepspeed.curves import CURVES, Curve
-from lightning_offload.integrations.deepspeed.keys import AUTO
+from lightning_offload.integrations.deepspeed.keys import AUTO, ignored
 from lightning_offload.integrations.deepspeed.schema import Component, parse
 
 _RUN_LENGTH_KEYS = ("total_num_steps", "total_steps", "T_max")
 # The Trainer has no warm-up setting, so "auto" means the shortest. None stands for the optimizer's rate.
 _AUTO_VALUES = {"warmup_num_steps": 0, "warmup_max_lr": None}
+_PER_GROUP = {"lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"}
 _TORCH_SCHEDULERS = subclasses_in(lr_scheduler, LRScheduler)
 del _TORCH_SCHEDULERS["ReduceLROnPlateau"]  # a config can't name the metric
 
@@ -27,14 +28,22 @@ class CurveScheduler(LRScheduler):
         self._curves = [curve.for_group(index, groups) for index in range(groups)]
         super().__init__(optimizer)
 
+    @property
+    def _position(self) -> int | None:
+        """How far along the curve the run is. One that starts midway takes its first step at the optimizer's rate."""
+        start = self._curves[0].last_batch_iteration + 1
+        return None if start and not self.last_epoch else start + self.last_epoch
+
     def get_lr(self) -> list[Any]:
-        return [curve.lr(self.last_epoch, lr) for curve, lr in zip(self._curves, self.base_lrs, strict=True)]
+        if (steps := self._position) is None:
+            return list(self.base_lrs)
+        return [curve.lr(steps, lr) for curve, lr in zip(self._curves, self.base_lrs, strict=True)]
 
     def step(self, epoch: int | None = None) -> None:
         super().step(epoch)
-        for curve, group in zip(self._curves, self.optimizer.param_groups, strict=False):
-            if "betas" in group and (betas := curve.betas(self.last_epoch)):
-                group["betas"] = betas
+        if "betas" in self.optimizer.defaults and (steps := self._position) is not None:
+            for curve, group in zip(self._curves, self.optimizer.param_groups, strict=False):
+                group["betas"] = curve.betas(steps) or group["betas"]
 
     def state_dict(self) -> dict[str, Any]:
         # The curve comes from the config, and a checkpoint must load without this package.
@@ -42,11 +51,14 @@ class CurveScheduler(LRScheduler):
 
 
 class SchedulerRecipe:
-    """A checked `scheduler` section."""
+    """A checked `scheduler` section. `ignored` says which of its keys have no effect."""
 
     def __init__(self, section: Component) -> None:
         self._class: Any = look_up("scheduler", section.type, {**CURVES, **_TORCH_SCHEDULERS})
-        self._params = section.params
+        self._params, self.ignored = dict(section.params), []
+        if str(self._params.get("warmup_type", AUTO)).lower() not in (AUTO, "log", "linear"):
+            reason = f"It is {self._params.pop('warmup_type')!r}, and DeepSpeed takes anything but 'linear' for 'log'."
+            self.ignored.append(ignored("scheduler.params.warmup_type", reason))
         if issubclass(self._class, Curve):
             check_params("scheduler", section.type, self._params, self._class.model_fields)
         else:
@@ -83,7 +95,14 @@ class SchedulerRecipe:
 def move_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
     """Make a scheduler that has not stepped yet drive `optimizer`, as if it had been built on it."""
     parts = list(_parts(scheduler))
-    old_groups = scheduler.optimizer.param_groups
+    # Muon splits each group in two.
+    former = scheduler.optimizer.param_groups
+    homes = {param: index for index, group in enumerate(former) for param in group["params"]}
+    origins = [homes.get(next(iter(new["params"]), None), index) for index, new in enumerate(optimizer.param_groups)]
+    old_groups = [former[index] for index in origins]
+    for part in parts:
+        for name in vars(part).keys() & _PER_GROUP:
+            setattr(part, name, [getattr(part, name)[index] for index in origins])
     point_at(scheduler, optimizer)
     for old, new in zip(old_groups, optimizer.param_groups, strict=True):
         if any(isinstance(part, OneCycleLR | CyclicLR) for part in parts):
@@ -120,5 +139,10 @@ def _copy_cycle(old: dict[str, Any], new: dict[str, Any], parts: list[Any]) -> N
     for part in parts:
         if getattr(part, "cycle_momentum", False):
             momentum = old["betas"][0] if "betas" in old else old["momentum"]
+            if "use_muon" in new:
+                raise ValueError(
+                    f"The module's {type(part).__name__} can't cycle the momentum of the DeepSpeed config's Muon, "
+                    "whose two kinds of group name it differently. Pass cycle_momentum=False."
+                )
             part.use_beta1 = "betas" in new
             new.update({"betas": (momentum, new["betas"][1])} if part.use_beta1 else {"momentum": momentum})

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     BeforeValidator,
@@ -20,7 +21,14 @@ from pydantic import (
 
 from lightning_offload.integrations.deepspeed.keys import AUTO
 
+# The least ZeRO stage under which each section has an effect.
+OFFLOAD_STAGES = {"offload_optimizer": 1, "offload_param": 3}
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _dtype_name(value: Any) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return {"fp16": "float16", "half": "float16", "bf16": "bfloat16"}.get(name, name)
 
 
 class Section(BaseModel):
@@ -64,9 +72,24 @@ class Fp16(Section):
     consecutive_hysteresis: bool = False
     min_loss_scale: PositiveFloat = 1
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle(cls, values: Any) -> Any:
+        """DeepSpeed checks the keys of a dynamic loss scale only when it has one."""
+        if isinstance(values, dict) and (
+            values.get("enabled") is False or values.get("loss_scale", 0) not in (0, AUTO)
+        ):
+            return {key: value for key, value in values.items() if key in ("enabled", "loss_scale")}
+        return values
+
 
 class Bf16(Section):
     enabled: bool | None = None
+
+
+class Autocast(Section):
+    enabled: bool = False
+    dtype: Annotated[Literal["float16", "bfloat16"], BeforeValidator(_dtype_name)] = "float16"
 
 
 class Offload(Section):
@@ -95,8 +118,8 @@ class Zero(Section):
     @property
     def offloads(self) -> dict[str, Offload]:
         """The offload sections that are in force. DeepSpeed ignores those that the stage doesn't shard."""
-        sections = {"offload_optimizer": (self.offload_optimizer, 1), "offload_param": (self.offload_param, 3)}
-        return {key: to for key, (to, stage) in sections.items() if to.device != "none" and self.stage >= stage}
+        sections = {key: getattr(self, key) for key, stage in OFFLOAD_STAGES.items() if self.stage >= stage}
+        return {key: to for key, to in sections.items() if to.device != "none"}
 
 
 class Component(Section):
@@ -110,9 +133,10 @@ class Config(Section):
     train_batch_size: PositiveInt | None = None
     train_micro_batch_size_per_gpu: PositiveInt | None = None
     gradient_accumulation_steps: PositiveInt | None = None
-    gradient_clipping: NonNegativeFloat | None = None
+    gradient_clipping: Annotated[float, AfterValidator(lambda limit: max(0.0, limit))] | None = None
     fp16: Fp16 = Fp16()
     bf16: Bf16 = Field(default=Bf16(), validation_alias=AliasChoices("bf16", "bfloat16"))
+    torch_autocast: Autocast = Autocast()
     zero_optimization: Zero = Zero()
     optimizer: Component | None = None
     scheduler: Component | None = None

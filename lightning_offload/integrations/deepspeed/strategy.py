@@ -16,7 +16,6 @@ import psutil
 import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
 from lightning.pytorch.strategies.deepspeed import remove_module_hooks
 from lightning.pytorch.trainer.states import TrainerFn
@@ -30,9 +29,14 @@ from lightning_offload.integrations.deepspeed import sizing
 from lightning_offload.integrations.deepspeed.bridge import ConfigBridge
 from lightning_offload.integrations.deepspeed.gathering import Gatherer
 from lightning_offload.integrations.deepspeed.keys import AUTO
-from lightning_offload.integrations.deepspeed.native import as_cpu_adam, is_elementwise, native_config
+from lightning_offload.integrations.deepspeed.native import (
+    as_cpu_optimizer,
+    is_elementwise,
+    muon_section,
+    native_config,
+)
 from lightning_offload.integrations.deepspeed.nvme_resume import load_nvme_checkpoint
-from lightning_offload.integrations.deepspeed.precision import agreed_precision
+from lightning_offload.integrations.deepspeed.precision import EnginePrecision, engine_precision
 from lightning_offload.integrations.deepspeed.schedulers import point_at
 from lightning_offload.integrations.trainer.import_name import repr_with_remedy
 from lightning_offload.planning.sizes import Place, parse_max_memory
@@ -41,27 +45,6 @@ from lightning_offload.storage.budgets import default_budgets
 
 # The subfolder that the parent class has DeepSpeed write.
 _TAG = "checkpoint"
-
-
-class _EnginePrecision(DeepSpeedPrecision):
-    """Lets Lightning say where an accumulation window ends.
-
-    Left to itself, DeepSpeed counts batches, and carries the short last window of an epoch into the next.
-    """
-
-    skipped_steps = 0
-
-    def backward(self, tensor: Tensor, model: LightningModule, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        engine: Any = model.trainer.model
-        engine.set_gradient_accumulation_boundary(not compat.is_accumulating(model.trainer))
-        super().backward(tensor, model, *args, scale_wrt_gas=False, **kwargs)  # Lightning has divided the loss
-
-    def optimizer_step(self, optimizer: Any, model: LightningModule, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        engine: Any = model.trainer.model
-        before = engine.skipped_steps
-        result = super().optimizer_step(optimizer, model, *args, **kwargs)
-        self.skipped_steps += engine.skipped_steps - before
-        return result
 
 
 class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
@@ -93,7 +76,7 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
     ) -> None:
         if find_spec("deepspeed") is None:
             raise ModuleNotFoundError(
-                "DeepSpeedOffloadStrategy needs DeepSpeed. Run `pip install 'lightning-offload[deepspeed]'`, "
+                "DeepSpeedOffloadStrategy needs DeepSpeed. Run `pip install 'deepspeed>=0.20.4,<0.21' ninja`, "
                 "or use OffloadStrategy, which runs the same config without it.",
                 name="deepspeed",
             )
@@ -113,7 +96,7 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
 
     @property
     def handles_gradient_accumulation(self) -> bool:
-        return False  # see _EnginePrecision
+        return False  # see EnginePrecision
 
     @contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
@@ -129,10 +112,11 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
                 f"The Trainer runs on {wanted!r}, but DeepSpeed chose {found!r} when it was imported. "
                 f"Set the environment variable DS_ACCELERATOR={wanted}."
             )
-        precision = agreed_precision(self._bridge.config, self.precision_plugin.precision)
-        self.precision_plugin = _EnginePrecision(cast(Any, precision))
+        precision = engine_precision(self._bridge.config, self.precision_plugin.precision)
+        self.precision_plugin = EnginePrecision(cast(Any, precision))
         # The parent class admits only CUDA.
         DDPStrategy.setup_environment(self)
+        self._bridge.report(on_deepspeed=True)
         self._bridge.configure_fit(self._module.trainer)
         compat.expire_deepspeed_config(self)
         self._groups = []
@@ -215,18 +199,21 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
         optimizer, model = optimizers[0], self._module
         self.config["zero_allow_untested_optimizer"] |= is_elementwise(optimizer)
         if self._bridge.homes[1]:
-            optimizer = as_cpu_adam(optimizer)
+            optimizer = as_cpu_optimizer(optimizer, self.config)
         self._fill_auto_buckets(model)
         self._groups = [list(group["params"]) for group in optimizer.param_groups if group["params"]]
-        self.model, *_ = deepspeed.initialize(
-            args=self._engine_arguments(),
-            config=self.config,
-            model=model,
-            optimizer=optimizer,
-            dist_init_required=False,
+        given: dict[str, Any] = {"optimizer": optimizer}
+        if self._bridge.is_muon:
+            self.config["optimizer"], given = muon_section(self._bridge), {"model_parameters": optimizer.param_groups}
+        engine, *_ = deepspeed.initialize(
+            args=self._engine_arguments(), config=self.config, model=model, dist_init_required=False, **given
         )
+        if self._bridge.is_muon:  # DeepSpeed has made new groups, without what a scheduler keeps in them.
+            for ours, theirs in zip(optimizer.param_groups, engine.basic_optimizer.param_groups, strict=True):
+                theirs |= ours | theirs
+        self.model = engine
         compat.configure_deepspeed_checkpointing(self)
-        return self.model
+        return engine
 
     def _fill_auto_buckets(self, model: nn.Module) -> None:
         written = self._bridge.values.get("zero_optimization")
@@ -239,7 +226,8 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
     def _initialize_deepspeed_inference(self, model: nn.Module) -> None:
         import deepspeed
 
-        keys = ("train_micro_batch_size_per_gpu", "fp16", "bf16", *(("zero_optimization", "aio") * self.zero_stage_3))
+        keys = ["train_micro_batch_size_per_gpu", "fp16", "bf16", "torch_autocast"]
+        keys += ["zero_optimization", "aio"] * self.zero_stage_3
         remove_module_hooks(model)  # those of an earlier engine
         self.model, *_ = deepspeed.initialize(
             args=self._engine_arguments(),
@@ -289,6 +277,8 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
                 "The last run was not a fit, so DeepSpeed holds no optimizer. "
                 "Export straight after trainer.fit, or pass weights_only=True."
             )
+        if not weights_only and self._bridge.is_muon:
+            raise ValueError("The state of DeepSpeed's Muon can't be gathered from its shards. Pass weights_only=True.")
         target = Path(filepath).expanduser()
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:

@@ -1,14 +1,35 @@
 """A small module that records its run, and a Trainer for it."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 ROOT = Path(__file__).parents[3]
 SHARED_CONFIGS = sorted((ROOT.parent / "shared" / "ds_configs").glob("*.json"))
+NEEDS_DEEPSPEED = [pytest.mark.needs("deepspeed", "g++", "numactl"), pytest.mark.xdist_group("deepspeed")]
+
+
+def run_on_deepspeed(script, *arguments):
+    """Run a script of this folder in a process of its own, since DeepSpeed patches torch."""
+    environment = os.environ | {
+        "DS_ACCELERATOR": "cpu",
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "TORCHDYNAMO_DISABLE": "1",  # DeepSpeed would compile Muon for each shape.
+        # For ninja, which DeepSpeed's first run compiles with.
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    command = [sys.executable, "-m", f"{__package__}.{script}", *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-5000:]
 
 
 def adamw(module):

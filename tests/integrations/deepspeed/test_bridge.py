@@ -109,6 +109,7 @@ def test_a_module_without_an_optimizer(tmp_path):
             {"accumulate_grad_batches": 2},
         ),
         (NO_CLIPPING | {"bf16": {"enabled": True}}, {}, {"precision": "bf16-mixed"}),
+        (NO_CLIPPING | {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, {}, {"precision": "bf16-mixed"}),
     ],
 )
 def test_settings(tmp_path, config, given, meant):
@@ -124,6 +125,7 @@ def test_settings(tmp_path, config, given, meant):
         ({"gradient_accumulation_steps": 1}, {"accumulate_grad_batches": 4}, "steps': 1.*accumulate_grad_batches=4"),
         ({"train_batch_size": 8}, {"accumulate_grad_batches": 3}, r"size': 8.*accumulate_grad_batches \(3\)"),
         ({"fp16": {"enabled": True}}, {"precision": "bf16-mixed"}, "'fp16.enabled': true.*'bf16-mixed'"),
+        ({"torch_autocast": {"enabled": True}}, {"precision": "bf16-mixed"}, "float16.*'bf16-mixed'"),
         ({"bf16": {"enabled": False}}, {"precision": "bf16-true"}, "'bf16.enabled': false.*'bf16-true'"),
     ],
 )
@@ -168,6 +170,9 @@ def test_loss_scale_keys():
     assert (scaler.scale, scaler.growth_interval, scaler.hysteresis, scaler.min_scale) == (32, 7, 3, 2)
     scaler = scaler_of(OffloadPrecision(), enabled="auto", loss_scale=128)
     assert (type(scaler), scaler.scale) == (ConstantGradScaler, 128)
+    assert (
+        scaler_of(loss_scale=8, loss_scale_window=0).scale == scaler_of(initial_scale_power=3, min_loss_scale=9).scale
+    )
 
 
 @pytest.mark.parametrize(("consecutive", "scale"), [(False, 2**15), (True, 2**16)])

@@ -53,7 +53,9 @@ def trace(scheduler):
 def test_curves_match_deepspeed(name, data):
     theirs = getattr(pytest.importorskip("deepspeed.runtime.lr_schedules"), name)
     required, optional = PARAMS[name]
-    params = data.draw(st.fixed_dictionaries(required, optional=optional))
+    params = data.draw(
+        st.fixed_dictionaries(required, optional=optional | {"last_batch_iteration": st.integers(-1, 9)})
+    )
     ours = SchedulerRecipe(Component(type=name, params=params)).build(make_optimizer(), lambda: 0, lambda: False)
     assert trace(ours) == pytest.approx(trace(theirs(make_optimizer(), **params)))
 

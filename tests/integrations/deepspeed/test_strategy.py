@@ -1,23 +1,22 @@
 """Real DeepSpeed, in one and in two processes, against this package's engine and the stock Trainer."""
 
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
-
 import pytest
 import torch
 
 from lightning_offload import OffloadStrategy
 from lightning_offload.integrations.deepspeed.strategy import DeepSpeedOffloadStrategy
 from tests.integrations.deepspeed.engine_runs import OVERFLOW, config_of, module_of, tied_and_frozen
-from tests.integrations.deepspeed.support import ROOT, SHARED_CONFIGS, Net, fit, loader, make_trainer
+from tests.integrations.deepspeed.support import (
+    NEEDS_DEEPSPEED,
+    SHARED_CONFIGS,
+    Net,
+    fit,
+    loader,
+    make_trainer,
+    run_on_deepspeed,
+)
 
-pytestmark = [
-    pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs DeepSpeed"),
-    pytest.mark.xdist_group("deepspeed"),
-]
+pytestmark = [*NEEDS_DEEPSPEED, pytest.mark.needs("libaio-dev")]
 TRAINED = {1: ["stage0", "stage2", "nvme"], 2: ["stage1", "stage2", "stage3", "nvme"]}
 OTHERS = {1: ["overflow", "shared_configs"], 2: ["from_budget", "built_early"]}
 each_run = pytest.mark.parametrize(("ranks", "case"), [(n, case) for n, cases in TRAINED.items() for case in cases])
@@ -26,20 +25,10 @@ each_run = pytest.mark.parametrize(("ranks", "case"), [(n, case) for n, cases in
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """The folder of each case, by the number of ranks and the case's name."""
-    environment = os.environ | {
-        "DS_ACCELERATOR": "cpu",
-        "MASTER_ADDR": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        # For ninja, which DeepSpeed's first run compiles with.
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    }
     folders = {}
     for ranks in TRAINED:
         root, cases = tmp_path_factory.mktemp("deepspeed"), TRAINED[ranks] + OTHERS[ranks]
-        command = [sys.executable, "-m", "tests.integrations.deepspeed.engine_runs", root, str(ranks), *cases]
-        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-5000:]
+        run_on_deepspeed("engine_runs", root, ranks, *cases)
         folders |= {(ranks, case): root / case for case in cases}
     return folders
 
@@ -119,7 +108,7 @@ def test_bad_use(tmp_path):
     with pytest.raises(ValueError, match="only one"):
         DeepSpeedOffloadStrategy({}, max_memory={"cpu": "1GiB"})
     with pytest.raises(ValueError, match="'zero_optimization.stage'"):
-        DeepSpeedOffloadStrategy({"stage": 3})
+        DeepSpeedOffloadStrategy({"zero_optimization": {"stages": 3}})
     with pytest.raises(RuntimeError, match="nothing to export"):
         DeepSpeedOffloadStrategy().export_checkpoint(tmp_path / "x.ckpt")
     with pytest.raises(ValueError, match="ordinary .ckpt"):
