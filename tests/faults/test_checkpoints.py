@@ -4,6 +4,7 @@ import errno
 import fractions
 import os
 import pickle
+import resource
 import stat
 import threading
 from pathlib import Path
@@ -21,7 +22,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO, within_budget
 from lightning_offload.storage import mapped, system
-from tests.faults import workload
+from tests.faults import children, workload
 
 PLACES = ["disk", "disk-callback"]
 
@@ -281,6 +282,30 @@ def test_an_asynchronous_save_is_a_snapshot_and_stays_in_order_when_the_room_shr
     plugin.teardown()
     assert writer.background == [True, True, False]
     torch.testing.assert_close([torch.load("first.ckpt"), torch.load("last.ckpt")], [_filled(1), _filled(2)])
+
+
+def _save_and_load_a_model_on_disk():
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    budget = psutil.Process().memory_info().rss + 256 * SIZE
+    options = {"max_memory": {"cpu": budget}}
+    for steps, path in ((1, None), (2, "saved/step=1.ckpt")):
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1)
+        flags = {"callbacks": [saver], "plugins": [AsyncCheckpointIO()], "enable_checkpointing": True}
+        trainer, module = workload.offloaded(options=options, max_steps=steps, **flags), Late()
+        trainer.fit(module, ckpt_path=path)
+    assert os.path.getsize("saved/step=2.ckpt") > 256 * SIZE and peak() <= budget
+    os.unlink("saved/step=2.ckpt")
+
+
+class Late(workload.Large):
+    def configure_model(self):
+        self.net = workload.Large(depth=48).net
+
+
+def test_lightnings_asynchronous_plugin_stays_within_the_budget():
+    children.run(_save_and_load_a_model_on_disk)
 
 
 def test_the_plugin_pickles_without_its_engine():

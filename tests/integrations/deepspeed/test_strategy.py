@@ -66,6 +66,12 @@ def test_evaluation_agrees_with_stock_lightning_on_the_export(runs, tmp_path, ra
     assert [result["test_loss"], result["loaded_test_loss"]] == pytest.approx([stock["loss"]] * 2, rel=1e-5)
 
 
+@each_run
+def test_no_checkpoint_names_a_module_of_ours_which_might_move(runs, ranks, case):
+    files = [runs[ranks, case] / "whole.ckpt", *(runs[ranks, case] / "sharded.ckpt").rglob("*.pt")]
+    assert len(files) > 1 and not [file for file in files if b"lightning_offload" in file.read_bytes()]
+
+
 def test_the_export_resumes_on_stock_lightning(runs, tmp_path):
     folder, options = runs[2, "stage2"], {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "max_epochs": 2}
     stock = fit(tmp_path, module=module_of("stage2"), ckpt_path=folder / "whole.ckpt", **options)
