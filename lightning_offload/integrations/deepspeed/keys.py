@@ -124,8 +124,8 @@ KEYS: dict[str, Any] = {
         """steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers disable_python_gc
         disable_allgather allgather_size prescale_gradients gradient_predivide_factor communication_data_type
         seq_parallel_communication_data_type zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
-        vocabulary_size checkpoint datastates_ckpt compile flops_profiler comms_logger tensorboard wandb comet csv_monitor
-        use_data_before_expert_parallelism data_parallel_size""",
+        vocabulary_size checkpoint datastates_ckpt compile flops_profiler comms_logger tensorboard wandb comet
+        csv_monitor use_data_before_expert_parallelism data_parallel_size""",
     ),
     "deterministic_mode": Lossy("For repeatable runs, pass Trainer(deterministic=True)."),
     "dataloader_drop_last": Ignored("It is for DeepSpeed's own dataloader. Pass drop_last=True to yours."),
