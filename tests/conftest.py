@@ -103,7 +103,7 @@ def pytest_runtest_setup(item):
 def pytest_runtest_call(item):
     try:
         return (yield)
-    except RuntimeError as error:
+    except Exception as error:
         if not item.config.stash[HAS_DEVICES] and "device string: sim" in str(error):
             build.build()  # It skips, with the reason.
         raise
