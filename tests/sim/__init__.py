@@ -6,10 +6,11 @@ Each device has its own memory with a capacity, and mixing devices raises. A mis
   memory which another has just allocated, and a host that changes the source of a copy it has not waited for.
 - Fresh memory, memory freed too early and the host target of an unfinished copy hold NaN.
 
-Sparse tensors, collectives and event timing are not simulated.
+Sparse tensors, collectives and event timing are not simulated. docs/simulator.md has the rest.
 """
 
 from tests.sim.accelerator import SimAccelerator, mixed_precision, single_device, stock
+from tests.sim.clock import Clock, Machine
 from tests.sim.control import (
     TraceEvent,
     install,
@@ -24,6 +25,8 @@ from tests.sim.control import (
 )
 
 __all__ = [
+    "Clock",
+    "Machine",
     "SimAccelerator",
     "TraceEvent",
     "install",

@@ -23,7 +23,9 @@ def build() -> Path:
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
             partial = target.with_suffix(".partial")
-            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-isystem{TORCH / 'include'}", f"-L{TORCH / 'lib'}"]
+            # Some of torch's classes have another layout without NDEBUG.
+            flags = ["-std=c++20", "-O1", "-DNDEBUG", "-shared", "-fPIC"]
+            flags += [f"-isystem{TORCH / 'include'}", f"-L{TORCH / 'lib'}"]
             subprocess.run(["g++", *flags, SOURCES / "sim.cpp", "-o", partial, "-lc10", "-ltorch_cpu"], check=True)
             partial.rename(target)
     return target
@@ -36,10 +38,12 @@ def native() -> ctypes.CDLL:
     library.sim_set_capacity.argtypes = [ctypes.c_int, ctypes.c_int64]
     library.sim_use_caching_allocator.argtypes = [ctypes.c_int64, ctypes.c_bool]
     library.sim_limit_pinned.argtypes = [ctypes.c_int64, ctypes.c_bool]
-    for count in (library.sim_peak, library.sim_peak_reserved, library.sim_pinned_bytes):
+    for count in (library.sim_peak, library.sim_peak_reserved, library.sim_pinned_bytes, library.sim_host_bytes):
         count.restype = ctypes.c_int64
     library.sim_host_register.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     library.sim_host_unregister.argtypes = [ctypes.c_void_p]
+    library.sim_set_job.argtypes = library.sim_set_threads.argtypes = [ctypes.c_int64]
+    library.sim_take_entries.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     library.sim_trace_begin.restype = ctypes.c_size_t
     library.sim_trace_end.argtypes = [ctypes.c_size_t]
     library.sim_trace_end.restype = ctypes.c_char_p

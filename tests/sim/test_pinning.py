@@ -42,7 +42,7 @@ def test_a_registered_range_is_pinned_until_unregistered(runtime, arena):
 
 def test_the_limit_is_on_the_total(runtime, arena):
     first, second, base = page(arena, 0), page(arena, 1), sim.pinned_bytes()
-    sim.limit_pinned(base + PAGE)
+    sim.limit_pinned(base + PAGE, allocator=True)
     assert runtime.cudaHostRegister(first.data_ptr(), PAGE, 0) == 0
     assert runtime.cudaHostRegister(second.data_ptr(), PAGE, 0) == 2
     assert (sim.pinned_bytes(), second.is_pinned()) == (base + PAGE, False)

@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 
+#include "costs.h"
 #include "runtime.h"
 
 namespace sim {
@@ -80,7 +81,7 @@ class Launch {
     return operands.emplace_back(tensor, cpu_view(tensor), write).view;
   }
 
-  void start(bool host_reads_result) {
+  void start() {
     Lock lock;
     lane = current_lane(device->index());
     tick = timeline.advance(lane);
@@ -90,7 +91,13 @@ class Launch {
       note_access(operand.tensor, span, lane, tick, name);
       timeline.settle(span);
     }
-    if (host_reads_result) timeline.synchronize_stream(lane);
+  }
+
+  void finish(double bytes, double flops, bool host_reads_result) {
+    ledger.add(kKernel, lane, 0, bytes, flops);
+    if (!host_reads_result) return;
+    Lock lock;
+    timeline.synchronize_stream(lane);
   }
 
   // An `out=` kernel may have resized its view.
@@ -124,7 +131,11 @@ class Launch {
 
 inline void run_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  Launch launch(schema.name().c_str() + schema.name().find("::") + 2);
+  Untimed untimed;
+  Launch launch(short_name(schema).data());
+  auto last = [&](size_t count) { return Values(stack->data() + stack->size() - count, count); };
+  std::optional<Cost> cost;
+  if (ledger.on) cost.emplace(schema, last(schema.arguments().size()));
   bool indexing = false;
   auto value = stack->end() - schema.arguments().size();
   for (const c10::Argument& argument : schema.arguments()) {
@@ -139,11 +150,14 @@ inline void run_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
     *value = map_tensors(*value, [&](const Tensor& tensor) { return launch.operand(tensor, write, indices); });
     ++value;
   }
-  launch.start(op.hasTag(at::Tag::data_dependent_output) || (op.hasTag(at::Tag::dynamic_output_shape) && !indexing));
+  launch.start();
   {
     PlainDispatch plain;
     op.redispatchBoxed(kCpuKeys, stack);
   }
+  if (cost) cost->add_results(schema, last(schema.returns().size()));
+  bool read = op.hasTag(at::Tag::data_dependent_output) || (op.hasTag(at::Tag::dynamic_output_shape) && !indexing);
+  launch.finish(cost ? cost->bytes : 0, cost ? cost->flops : 0, read);
   // Reading a scalar is a copy on CUDA, not a launch.
   if (last_error && schema.name() != "aten::_local_scalar_dense") raise(last_error);
   launch.adopt_resizes();
@@ -158,12 +172,26 @@ inline void run_on_metadata(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(kCpuKeys, stack);
 }
 
+// CUDA converts the type on the device for a non-blocking copy, and otherwise on the host.
+inline void enter_transfer(const Tensor& source, const Tensor& target, bool non_blocking, bool pinned, int lane) {
+  bool upload = !on_device(source), converts = source.dtype() != target.dtype(), first = upload != non_blocking;
+  double both = bytes_of(source) + bytes_of(target);
+  auto convert = [&] { ledger.add(non_blocking ? kKernel : kArithmetic, lane, this_thread.threads, both); };
+  pinned &= non_blocking || !converts;
+  if (converts && first) convert();
+  ledger.add(upload ? pinned ? kUpload : kPageableUpload : pinned ? kDownload : kPageableDownload, lane, 0,
+             target.numel() * (first ? target : source).itemsize());
+  if (converts && !first) convert();
+}
+
 inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
+  Untimed untimed;
   bool upload = !on_device(source), download = !on_device(target), peer = !upload && !download;
   if (source.device() == target.device() && !non_blocking) {
     Launch launch("copy_");
     Tensor from = launch.operand(source, false, false), to = launch.operand(target, true, false);
-    launch.start(false);
+    launch.start();
+    launch.finish(bytes_of(source) + bytes_of(target), 0, false);
     PlainDispatch plain;
     to.copy_(from);
     return target;
@@ -195,6 +223,9 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
   if (!upload || pinned) note_access(source, copy.from, lane, copy.tick, what);
   if (!download || pinned) note_access(target, copy.to, lane, copy.tick, what);
   timeline.trace("copy", direction, lane, target.numel() * (download ? source : target).itemsize(), blocking);
+  if (peer) ledger.add(kKernel, lane, 0, bytes_of(source) + bytes_of(target));
+  if (!peer) enter_transfer(source, target, non_blocking, pinned && host.is_non_overlapping_and_dense(), lane);
+  if (blocking) ledger.add(kSyncStream, lane);
 
   if (download) {
     bool still_read = false;

@@ -243,6 +243,7 @@ struct DeviceMemory final : c10::DeviceAllocator {
 inline DeviceMemory& device_memory = *new DeviceMemory;
 
 inline void DeviceMemory::free_block(void* context) {
+  Untimed untimed;
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   device_memory.free(*block);
 }

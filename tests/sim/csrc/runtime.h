@@ -12,6 +12,7 @@ struct Event {
   Clock clock;
   int lane;
   int polls;
+  int64_t number;  // New with each record.
 };
 
 struct Runtime final : c10::impl::DeviceGuardImplInterface {
@@ -51,7 +52,8 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
                 " does not match recording stream's device index ", int(on.device_index()), ".");
     Lock lock;
     if (!*handle) *handle = new Event;
-    *static_cast<Event*>(*handle) = {timeline.clocks[lane_of(on)], lane_of(on), 0};
+    *static_cast<Event*>(*handle) = {timeline.clocks[lane_of(on)], lane_of(on), 0, ++ledger.events};
+    ledger.add(kRecord, lane_of(on), ledger.events);
     timeline.trace("record", "event", lane_of(on));
   }
   void block(void* handle, const Stream& waiter) const override {
@@ -59,23 +61,32 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
     Lock lock;
     join(timeline.clocks[lane_of(waiter)], static_cast<Event*>(handle)->clock);
     timeline.trace("wait", "event", lane_of(waiter));
+    ledger.add(kWait, lane_of(waiter), static_cast<Event*>(handle)->number);
   }
   void destroyEvent(void* handle, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(handle); }
 
-  bool queryEvent(void* handle) const override {
+  // The clock may let other threads run before it answers, so it is asked outside the lock.
+  static bool query(const Clock& clock, int& polls, int lane, int64_t event) {
+    Untimed untimed;
+    bool timed = ledger.on;
+    if (timed && !ledger.is_over(lane, event)) return false;
     Lock lock;
+    if (timed) timeline.host_waits(clock);
+    return timed || timeline.poll(clock, polls);
+  }
+  bool queryEvent(void* handle) const override {
     auto* event = static_cast<Event*>(handle);
-    return !event || timeline.poll(event->clock, event->polls);
+    return !event || query(event->clock, event->polls, event->lane, event->number);
   }
   bool queryStream(const Stream& of) const override {
-    Lock lock;
-    return timeline.poll(timeline.clocks[lane_of(of)], stream_polls[lane_of(of)]);
+    return query(timeline.clocks[lane_of(of)], stream_polls[lane_of(of)], lane_of(of), 0);
   }
 
   void synchronizeEvent(void* handle) const override {
     if (!handle) return;
     Lock lock;
     timeline.trace("sync", "event", static_cast<Event*>(handle)->lane, 0, true);
+    ledger.add(kSyncEvent, 0, static_cast<Event*>(handle)->number);
     timeline.host_waits(static_cast<Event*>(handle)->clock);
   }
   void synchronizeStream(const Stream& of) const override {

@@ -4,8 +4,7 @@
 #include <pthread.h>
 #include <torch/library.h>
 
-#include <set>
-
+#include "host.h"
 #include "kernels.h"
 
 namespace at::autocast {
@@ -18,7 +17,6 @@ namespace sim {
 namespace {
 
 using c10::DispatchKey;
-using Names = std::set<std::string>;
 using torch::CppFunction;
 
 const Names kMetadataOps = {"as_strided", "view",    "_reshape_alias", "unfold",         "view_as_real",
@@ -144,6 +142,45 @@ void sim_reset() {
 
 int sim_host_register(const char* data, size_t nbytes) { return pinned_memory.register_range(data, nbytes); }
 int sim_host_unregister(char* data) { return pinned_memory.unregister_range(data); }
+
+// A null callback stops the clock.
+void sim_set_clock(bool (*is_over)(int, int64_t)) {
+  static at::CallbackHandle watch;
+  is_over ? void(watch = Arithmetic::watch()) : at::removeCallback(watch);
+  c10::SetCPUAllocator(is_over ? &host_memory : c10::GetDefaultCPUAllocator());
+  std::lock_guard guard(ledger.mutex);
+  ledger.entries.clear();
+  ++ledger.epoch;
+  if (is_over) ledger.is_over = is_over;
+  ledger.on = is_over;
+}
+
+void sim_pause() {
+  ledger.pause();
+  if (this_thread.spent) ledger.add(kLap, 0);
+}
+void sim_resume() { ledger.resume(); }
+void sim_set_job(int64_t job) {
+  this_thread.job = job;
+  this_thread.spent = 0;
+}
+void sim_set_threads(int64_t threads) { this_thread.threads = threads; }
+int64_t sim_threads() { return this_thread.threads; }
+
+// Moves up to `room` entries out, and returns how many.
+size_t sim_take_entries(Entry* target, size_t room) {
+  std::lock_guard guard(ledger.mutex);
+  size_t count = std::min(room, ledger.entries.size());
+  std::copy_n(ledger.entries.begin(), count, target);
+  ledger.entries.erase(ledger.entries.begin(), ledger.entries.begin() + count);
+  return count;
+}
+
+int64_t sim_host_bytes() {
+  Lock lock;
+  std::lock_guard guard(host_memory.mutex);
+  return host_memory.held + pinned_memory.allocated;
+}
 
 size_t sim_trace_begin() {
   Lock lock;

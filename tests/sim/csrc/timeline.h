@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "history.h"
+#include "ledger.h"
 
 namespace sim {
 
@@ -127,6 +128,7 @@ struct Timeline {
 
   void synchronize_stream(int lane) {
     trace("sync", "stream", lane, 0, true);
+    ledger.add(kSyncStream, lane);
     host_waits(clocks[lane]);
   }
 
@@ -135,10 +137,11 @@ struct Timeline {
     Clock all{};
     for (int lane = first; lane < first + kStreamsPerDevice; ++lane) join(all, clocks[lane]);
     trace("sync", "device", first, 0, true);
+    ledger.add(kSyncDevice, first);
     host_waits(all);
   }
 
-  // Work is slow but not stuck: the first polls find it running, and a polling loop ends.
+  // Without a clock, work is slow but not stuck: the first polls find it running, and a polling loop ends.
   bool poll(const Clock& clock, int& polls) {
     if (busy(clock) && ++polls < 3) return false;
     polls = 0;
@@ -151,7 +154,7 @@ inline Timeline& timeline = *new Timeline;  // Never destroyed: tensors outlive 
 
 // Guards all of the simulator's state. Finished copies are dropped after unlocking, because freeing a host tensor
 // can take the GIL, whose holder may be waiting for this lock.
-struct Lock {
+struct Lock : Untimed {
   Lock() { timeline.mutex.lock(); }
   ~Lock() {
     std::list<Copy> finished;
