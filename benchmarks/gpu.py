@@ -1,38 +1,91 @@
 """A 3B decoder on one GPU, beside its peers: `python -m benchmarks.gpu`. It needs no network."""
 
 import argparse
+import math
+import multiprocessing
+import os
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import CalledProcessError
 
+import psutil
 import torch
 from tabulate import tabulate
 
 from benchmarks.job import Job
 from benchmarks.measure import measure
+from benchmarks.modelled.cases import GIB, Case, Llama
+from benchmarks.modelled.runs import Run, model
 from benchmarks.peers import zero_offload
+from benchmarks.workloads import DECODERS
+from tests import sim
 
-GIB = 1 << 30
+# What the clock calls the systems that it can run.
+MODELLED = {"strategy": "ours", "stock": "resident", "fsdp": "fsdp2"}
 
 
-def link_speeds(device: str, nbytes: int) -> list[float]:
-    """Return the bytes a second from pinned memory to the device, and back."""
-    host = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
-    there = host.to(device)
-    speeds = []
-    for target, source in ((there, host), (host, there)):
-        start = time.perf_counter()
-        for _ in range(5):
-            target.copy_(source, non_blocking=True)
-        torch.accelerator.synchronize()
-        speeds.append(5 * nbytes / (time.perf_counter() - start))
-    return speeds
+def _rate(amount: float, action: Callable[[], object]) -> float:
+    action()
+    torch.accelerator.synchronize()
+    start = time.perf_counter()
+    for _ in range(5):
+        action()
+    torch.accelerator.synchronize()
+    return 5 * amount / (time.perf_counter() - start)
+
+
+def measure_machine(device: str, nbytes: int, width: int) -> sim.Machine:
+    """Return what the clock needs to know of this machine. No row uses the disk."""
+    host, there = torch.zeros(nbytes // 4, pin_memory=True), torch.zeros(nbytes // 4, device=device)
+    matrix = torch.randn(width, width, dtype=torch.bfloat16, device=device)
+    ways = ((there, host), (host, there))
+    threads, ram = torch.get_num_threads(), []
+    for count in (1, psutil.cpu_count(logical=False)):
+        torch.set_num_threads(cores := min(count, len(os.sched_getaffinity(0))))
+        ram.append(_rate(2 * nbytes, host.neg_))
+    torch.set_num_threads(threads)
+    return sim.Machine(
+        device_memory=torch.accelerator.get_memory_info()[1],
+        flops=_rate(2 * width**3, lambda: matrix @ matrix),
+        device_bandwidth=_rate(2 * nbytes, there.neg_),
+        link=min(_rate(nbytes, partial(target.copy_, source, non_blocking=True)) for target, source in ways),
+        cores=cores,
+        ram_bandwidth=max(ram),
+        disk=math.inf,
+        core_bandwidth=ram[0],
+    )
+
+
+def as_run(job: Job, machine: sim.Machine) -> Run:
+    hidden, intermediate, heads, layers, vocabulary = DECODERS[job.model]
+    shape = Llama(hidden, intermediate, layers, heads, heads, vocabulary)
+    case = Case(shape, job.batch, job.tokens, device_budget=job.device_budget, checkpointing=job.checkpointing)
+    run = Run(MODELLED[job.system], machine, case)
+    # The toy can't shrink, and its budget is less than a few of the allocator's segments.
+    return replace(run, shrink=1, case=replace(case, device_budget=None)) if job.model == "toy" else run
+
+
+def _hide_gpus() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def modelled(runs: list[Run]) -> list[float | str]:
+    """Return each step's seconds, or why there are none. The simulator can't stand beside CUDA in one process."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _hide_gpus) as pool:
+            return [outcome.note or float(f"{outcome.step:.3g}") for outcome in pool.map(model, runs)]
+    except (OSError, CalledProcessError) as error:
+        return [f"the simulator needs g++: {error}"] * len(runs)
 
 
 def why_missing(job: Job) -> str | None:
-    if job.system in ("fsdp", "deepspeed") and job.device != "cuda":
+    if job.system == "deepspeed" and job.device != "cuda":
         return "missing: it needs a real GPU"
     if job.system == "deepspeed" and find_spec("deepspeed") is None:
         return "missing: DeepSpeed is not installed"
@@ -44,20 +97,21 @@ def main() -> None:
     parser.add_argument(
         "--toy", action="store_true", help="a tiny model on the simulated accelerator, to try the script"
     )
-    parser.add_argument("--seconds", type=float, default=460, help="rows that would end later are reported as not run")
+    parser.add_argument("--seconds", type=float, default=420, help="rows that would end later are reported as not run")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
     if args.toy:
-        from tests import sim
-
         sim.install()
         base, batches = Job("strategy", "toy", device="sim", device_budget=3 << 20, tokens=16, steps=1), (1, 2)
     elif torch.cuda.is_available():
         base, batches = Job("strategy", "3B", device="cuda", device_budget=12 * GIB, tokens=2048, steps=3), (8, 1)
     else:
         parser.error("there is no GPU. Pass --toy to try the script on the simulated accelerator")
-    up, down = link_speeds(base.device, 1 << 20 if args.toy else GIB // 4)
-    print(f"Link: {up / 1e9:.1f} GB/s to the device, {down / 1e9:.1f} GB/s back", flush=True)
+    machine = measure_machine(base.device, *((1 << 20, 64) if args.toy else (GIB, 8192)))
+    torch.accelerator.empty_cache()
+    speeds = {"device": machine.device_bandwidth, "link": machine.link, "RAM": machine.ram_bandwidth}
+    speeds = ", ".join(f"{name} {speed / 1e9:.1f} GB/s" for name, speed in speeds.items())
+    print(f"Measured: {machine.flops / 1e12:.3g} TFLOP/s in bf16, {speeds}, {machine.cores} cores", flush=True)
 
     peer = replace(base, device_budget=None, warm_up=2)
     systems = {
@@ -67,7 +121,7 @@ def main() -> None:
         "ZeRO-Offload": replace(peer, system="deepspeed", options=zero_offload()),
         "Reflow": replace(peer, system="deepspeed", options=zero_offload(reflow=True)),
     }
-    rows = []
+    rows, runs = [], {}
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch:
         for name, job in ((name, replace(job, batch=batch)) for name, job in systems.items() for batch in batches):
             tokens, left = job.batch * job.tokens, deadline - time.monotonic()
@@ -77,13 +131,19 @@ def main() -> None:
             if result is None or result.error:
                 rows[-1]["note"] = problem or result.error
                 continue
+            if job.system in MODELLED:
+                runs[len(rows) - 1] = as_run(job, machine)
             rows[-1] |= {
+                "s/step": float(f"{result.step:.3g}"),
+                "modelled s/step": None,
                 "tokens/s": round(tokens / result.step),
                 # The model's own 6 operations a parameter and token. Recomputation earns nothing.
                 "TFLOP/s": float(f"{6 * result.parameters * tokens / result.step / 1e12:.3g}"),
                 "device, GiB": float(f"{result.peak_device / GIB:.3g}"),
                 "host, GiB": round(result.peak_rss / GIB, 1),
             }
+    for index, seconds in zip(runs, modelled(list(runs.values())), strict=True):
+        rows[index]["modelled s/step"] = seconds
     print(tabulate(rows, "keys", "github"))
 
 

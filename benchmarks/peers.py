@@ -73,25 +73,29 @@ def run_deepspeed(job, folder, make_model, data, mark):
     return float(loss), sum(param.ds_numel for param in model.parameters())
 
 
-def run_fsdp(job, folder, make_model, data, mark):
+def offload_with_fsdp(model, device: str) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
+    options = {
+        "mesh": init_device_mesh(device, (1,)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device != "cpu"),
+    }
+    for module in (*model.get_decoder().layers, model):
+        fully_shard(module, **options)
+
+
+def run_fsdp(job, folder, make_model, data, mark):
     _join_alone(job)
-    torch.distributed.init_process_group("gloo" if job.device == "cpu" else "cuda:nccl,cpu:gloo")
+    torch.distributed.init_process_group("cuda:nccl,cpu:gloo" if job.device == "cuda" else "cpu:gloo")
     torch.manual_seed(0)
     with torch.device(job.device):  # Initialising is much faster there, and not part of any figure.
         model = make_model()
-    options = {
-        "mesh": init_device_mesh(job.device, (1,)),
-        "mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16),
-        "offload_policy": CPUOffloadPolicy(pin_memory=job.device != "cpu"),
-    }
-    for module in (*model.model.layers, model):
-        fully_shard(module, **options)
-    if job.device == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+    offload_with_fsdp(model, job.device)
+    if job.device != "cpu":
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
     optimizer = workloads.make_optimizer(job, model.parameters(), fused=True)
     for batch in data:
         mark()

@@ -24,6 +24,7 @@ from benchmarks import peers, workloads
 from benchmarks.job import Job, Result
 from benchmarks.measure import make_cold
 from lightning_offload import OffloadCallback, OffloadPrecision, OffloadStrategy
+from tests import sim
 
 
 class Clock(L.Callback):
@@ -74,11 +75,7 @@ class FusedAndClipped(MixedPrecision):
 def make_trainer(job: Job, folder: Path, callbacks: list, **flags) -> L.Trainer:
     budgets = {place: size for place, size in (("cpu", job.budget), (0, job.device_budget)) if size}
     options = {"max_memory": budgets, "offload_folder": folder / "offload", **job.options}
-    accelerator = job.device
-    if job.device == "sim":
-        from tests.sim import SimAccelerator
-
-        accelerator = SimAccelerator()
+    accelerator = sim.SimAccelerator() if job.device == "sim" else job.device
     if job.system == "strategy":
         strategy = OffloadStrategy(**options)
     elif job.ranks > 1:
@@ -139,6 +136,8 @@ def _timed(action, *args, **kwargs) -> float:
 def main() -> None:
     job, folder = Job(**json.loads(sys.argv[1])), Path(sys.argv[2])
     warnings.simplefilter("ignore")
+    if job.device == "sim":
+        sim.install()
     if not os.environ.get("BENCHMARK_VERBOSE"):
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     weights = None if job.task == "fit" else folder.parent / f"weights-{job.model}"

@@ -1,0 +1,1 @@
+"""Step times on stated machines, by the simulator's clock. Nothing here is a measurement of a GPU."""

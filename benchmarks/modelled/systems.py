@@ -1,0 +1,111 @@
+"""Trains a case under each system, and marks on the clock where its steps begin."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import lightning as L
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+from benchmarks import peers, workloads
+from benchmarks.job import Job
+from benchmarks.modelled.cases import Case
+from benchmarks.worker import make_trainer
+
+# Told the name of the phase that begins.
+Marker = Callable[[str], None]
+
+
+def build(case: Case) -> torch.nn.Module:
+    shape = case.model
+    config = transformers.LlamaConfig(
+        hidden_size=shape.hidden,
+        intermediate_size=shape.intermediate,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_value_heads,
+        vocab_size=shape.vocabulary,
+        tie_word_embeddings=shape.tied,
+        use_cache=False,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    if case.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if case.lora_rank:
+        import peft
+
+        # As users load it: a frozen model needs no float32 copy.
+        model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=case.lora_rank, target_modules="all-linear"))
+    return model.train()
+
+
+def _batches(case: Case, steps: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    tokens = torch.randint(case.model.vocabulary, (steps * case.accumulate, case.sequences, case.tokens))
+    return [(batch, batch) for batch in tokens]
+
+
+class _Module(workloads.Module):
+    def __init__(self, job: Job, case: Case, mark: Marker, batches: int) -> None:
+        super().__init__(job, lambda: build(case))
+        self._mark, self._batches = mark, batches
+
+    def on_train_batch_start(self, batch, index):
+        self._mark("forward")
+        # The last step ends where another would begin, with its update still lagging like the others'.
+        return -1 if index == self._batches else None
+
+    def on_before_backward(self, loss):
+        self._mark("backward")
+
+    def on_after_backward(self):
+        self._mark("update")
+
+    def configure_optimizers(self):
+        return workloads.make_optimizer(self.job, self.parameters(), fused=self.job.system == "stock")
+
+
+def _fit(system: str, case: Case, steps: int, mark: Marker, options: dict) -> L.Trainer:
+    job = Job(system, "", case.ram_budget, "sim", case.device_budget, accumulate=case.accumulate, options=options)
+    # Not in the system's temporary folder, which may lie in RAM.
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
+        trainer = make_trainer(job, Path(folder), [], max_epochs=1)
+        loader = DataLoader(_batches(case, steps + 1), batch_size=None)
+        trainer.fit(_Module(job, case, mark, steps * case.accumulate), loader)
+    return trainer
+
+
+def ours(case: Case, steps: int, mark: Marker, **options) -> str:
+    return str(_fit("strategy", case, steps, mark, options).strategy.plan)
+
+
+def resident(case: Case, steps: int, mark: Marker) -> None:
+    _fit("stock", case, steps, mark, {})
+
+
+def fsdp2(case: Case, steps: int, mark: Marker, sum_on_device: bool = False) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    # With one rank FSDP2 runs no collective on the device, so the group needs no backend.
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    model = build(case)
+    peers.offload_with_fsdp(model, "sim")
+    optimizer = workloads.make_optimizer(Job("fsdp"), model.parameters(), fused=True)
+    for index, batch in enumerate(_batches(case, steps), 1):
+        last = index % case.accumulate == 0
+        model.set_requires_gradient_sync(last or not sum_on_device)
+        mark("forward")
+        loss = workloads.loss_of(model, [tensor.to("sim") for tensor in batch]) / case.accumulate
+        mark("backward")
+        loss.backward()
+        mark("update")
+        if last:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    mark("forward")
+    torch.distributed.destroy_process_group()
+
+
+SYSTEMS = {"ours": ours, "resident": resident, "fsdp2": fsdp2}
