@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from benchmarks.modelled.cases import CASES, GIB, LLAMA_8B, MACHINES, Case
 from benchmarks.modelled.limit import limit
-from benchmarks.modelled.runs import Outcome, Run, model, model_peer
+from benchmarks.modelled.runs import Run, model, model_peer
 
 PEERS = ("resident", "fsdp2")
 RESOURCES = ("device", "up", "down", "ram", "disk", "python")
@@ -27,7 +27,8 @@ def row_for(machine_name: str, case_name: str, args: argparse.Namespace) -> dict
         "step_s": ours.step,
         "limit_s": limit(machine, case),
         "bound": ours.step and max(RESOURCES, key=ours.busy.__getitem__),
-        "bytes_per_parameter": {link: ours.busy.get(link, 0) * speeds[link] / case.model.parameters for link in speeds},
+        "bytes_per_parameter": ours.step
+        and {link: ours.busy[link] * speeds[link] / case.model.parameters for link in speeds},
         "busy_s": ours.busy,
         "phases_s": ours.phases,
         "peak_reserved": ours.peak_reserved,
@@ -54,20 +55,19 @@ def printable(row: dict) -> dict:
     def timed(seconds: float | None, note: str) -> str:
         return note if seconds is None else f"{seconds:.2f}" + (f" ({note})" if note else "")
 
-    moved = row["bytes_per_parameter"]
-    return {
-        "machine": row["machine"],
-        "case": row["case"],
-        "step_s": timed(row["step_s"], row["note"]),
-        "limit_s": timed(row["limit_s"], ""),
-        "bound": row["bound"] and f"{row['bound']}, busy {row['busy_s'][row['bound']] / row['step_s']:.0%}",
-        "up": f"{moved['up']:.1f}",
-        "down": f"{moved['down']:.1f}",
-        "RAM": f"{moved['ram']:.1f}",
-        "disk": f"{moved['read']:.1f} + {moved['written']:.1f}",
-        "device, GiB": f"{row['peak_reserved'] / GIB:.1f}",
-        **{f"{peer}_s": timed(row[f"{peer}_s"], row[f"{peer}_note"]) for peer in PEERS if f"{peer}_s" in row},
-    }
+    cells = {name: row[name] for name in ("machine", "case")}
+    cells |= {"step_s": timed(row["step_s"], row["note"]), "limit_s": timed(row["limit_s"], "")}
+    cells |= {f"{peer}_s": timed(row[f"{peer}_s"], row[f"{peer}_note"]) for peer in PEERS if f"{peer}_s" in row}
+    if moved := row["bytes_per_parameter"]:
+        cells |= {
+            "bound": f"{row['bound']}, busy {row['busy_s'][row['bound']] / row['step_s']:.0%}",
+            "up": f"{moved['up']:.1f}",
+            "down": f"{moved['down']:.1f}",
+            "RAM": f"{moved['ram']:.1f}",
+            "disk": f"{moved['read']:.1f} + {moved['written']:.1f}",
+            "device, GiB": f"{row['peak_reserved'] / GIB:.1f}",
+        }
+    return cells
 
 
 def host_times(args: argparse.Namespace) -> list[dict]:
@@ -79,7 +79,7 @@ def host_times(args: argparse.Namespace) -> list[dict]:
         options = {"device_map": {"": "cpu"}, "activations": "recompute" if recomputed else "keep"}
         streamed = replace(stock, system="ours", case=Case(LLAMA_8B), options=options)
         for name, run in (("stock", stock), ("ours, weights streamed", streamed)):
-            outcome: Outcome = model(run)
+            outcome = model(run)
             launcher, both = (1e3 * outcome.busy.get(part, 0) / LLAMA_8B.layers for part in ("launcher", "python"))
             times = {"launching_thread_ms": round(launcher, 2), "jobs_ms": round(both - launcher, 2)}
             rows.append({"system": name, "recomputation": recomputed, **times, "note": outcome.note})
