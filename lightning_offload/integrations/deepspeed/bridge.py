@@ -3,7 +3,7 @@
 import math
 import os
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_offload.compat.lightning import is_placeholder
 from lightning_offload.integrations.deepspeed.keys import check_keys, ignored
-from lightning_offload.integrations.deepspeed.optimizers import OptimizerRecipe
+from lightning_offload.integrations.deepspeed.optimizers import OptimizerRecipe, torch_muon_recipe
 from lightning_offload.integrations.deepspeed.precision import offload_plugin
 from lightning_offload.integrations.deepspeed.reading import ConfigSource, read_config
 from lightning_offload.integrations.deepspeed.schedulers import SchedulerRecipe, move_scheduler
@@ -48,6 +48,7 @@ class ConfigBridge:
             self._findings.ignored += recipe.ignored if recipe else []
         #: The paths of the keys that only tune DeepSpeed.
         self.unused = self._findings.unused
+        self._configured_optimizer = self._optimizer
         self._max_update_norm: float | None = None
         self._reported = False
         self._plugin: Precision | None = None
@@ -81,11 +82,26 @@ class ConfigBridge:
         if trainer.state.fn != TrainerFn.FITTING:
             return
         trainer.gradient_clip_val = self._max_update_norm or trainer.gradient_clip_val  # as an earlier fit found it
+        self._optimizer, self._watcher.on_resume = self._configured_optimizer, self._resume
         self.configure_fit(trainer)
         by_norm = trainer.gradient_clip_algorithm != GradClipAlgorithmType.VALUE
         if self.is_muon and self.config.zero_optimization.stage and by_norm:
             # ZeRO orthogonalizes first and clips what comes out, so here clipping is the optimizer's job.
             self._max_update_norm, trainer.gradient_clip_val = trainer.gradient_clip_val, None
+
+    def _resume(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """Go on with torch's Muon if the checkpoint was trained with it. The optimizers aren't built yet."""
+        states = checkpoint.get("optimizer_states")
+        if not (self.is_muon and self.config.optimizer and states):
+            return
+        # Converting the state would change the run midway: the two differ in step size, clipping and what they cover.
+        if recipe := torch_muon_recipe(self.config.optimizer, states[0]):
+            self._optimizer = recipe
+            trainer.gradient_clip_val, self._max_update_norm = self._max_update_norm or trainer.gradient_clip_val, None
+            rank_zero_info(
+                "The checkpoint was trained with torch.optim.Muon, so this run goes on with that class and the "
+                "checkpoint's settings. A new run with this DeepSpeed config gets DeepSpeed's Muon."
+            )
 
     def report(self, *, on_deepspeed: bool) -> None:
         """Say once which keys have no effect on the engine that runs."""

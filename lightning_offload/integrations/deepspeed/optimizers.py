@@ -36,8 +36,8 @@ _MUON_KEYS = (*Muon.DEFAULTS[True], *Muon.DEFAULTS[False], *_MUON_RATES.values()
 class OptimizerRecipe:
     """A checked `optimizer` section, with DeepSpeed's meanings. `ignored` says which of its keys have no effect."""
 
-    def __init__(self, section: Component) -> None:
-        self._class: Any = look_up("optimizer", section.type, _CLASSES)
+    def __init__(self, section: Component, cls: type[Optimizer] | None = None) -> None:
+        self._class: Any = cls or look_up("optimizer", section.type, _CLASSES)
         self.is_muon = self._class is Muon
         self.ignored: list[str] = []
         params, switches = dict(section.params), _SWITCHES.get(self._class, {})
@@ -54,7 +54,7 @@ class OptimizerRecipe:
         }
         self._apply({key: self._options.pop(key, default) for key, default in switches.items()}, switches)
         try:
-            sample = nn.ParameterList([torch.zeros(1, 1), torch.zeros(1)])
+            sample = nn.ParameterList([torch.zeros(1, 1), torch.zeros(1) if self.is_muon else torch.zeros(1, 1)])
             self.build([{"params": list(sample)}], sample)
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
             raise ValueError(f"{section.type} doesn't accept 'optimizer.params' {self._options!r}: {error}") from None
@@ -106,6 +106,15 @@ class OptimizerRecipe:
     def needs_module_lr(self) -> bool:
         """Whether the learning rate is "auto"."""
         return "lr" in self._auto
+
+
+def torch_muon_recipe(section: Component, state: dict[str, Any]) -> OptimizerRecipe | None:
+    """If torch's Muon saved `state`, return the section read as that class, which is how release 0.1.0 read it."""
+    if not all("ns_coefficients" in group for group in state["param_groups"]):
+        return None
+    known = arguments_of(torch.optim.Muon)
+    params = {key: value for key, value in section.params.items() if key in known}
+    return OptimizerRecipe(section.model_copy(update={"params": params}), torch.optim.Muon)
 
 
 def _shape(param: Tensor) -> torch.Size:

@@ -1,5 +1,6 @@
 """What a config needs to know that shows only once training runs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -7,11 +8,16 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 
 class ConfigWatcher(Callback):
-    """Compares the dataloader's batch size with the config's, and notices skipped optimizer steps."""
+    """Compares the dataloader's batch size with the config's, and notices checkpoints and skipped optimizer steps."""
 
     def __init__(self) -> None:
         self.batch_size: int | None = None
+        self.on_resume: Callable[[Trainer, dict[str, Any]], None] | None = None
         self._skipped_before = 0
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.on_resume is not None:
+            self.on_resume(trainer, checkpoint)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         found = getattr(getattr(trainer.train_dataloader, "batch_sampler", None), "batch_size", None)
