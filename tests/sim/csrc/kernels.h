@@ -200,8 +200,7 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
   TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "Can't copy a tensor of shape ", source.sizes(),
               " into one of shape ", target.sizes(), ".");
   auto owner = [](const Tensor& tensor) -> std::shared_ptr<void> {
-    Lock lock;
-    if (Block* block = device_memory.find(tensor.storage().data())) return block->bytes;
+    if (Lock lock; Block* block = device_memory.find(tensor.storage().data())) return block->bytes;
     return std::make_shared<c10::Storage>(tensor.storage());
   };
   int lane = current_lane((upload ? target : source).device().index());
