@@ -127,6 +127,13 @@ def test_host_arithmetic_goes_by_its_threads_up_to_the_rams_bandwidth(threads, s
     assert torch.get_num_threads() == 1
 
 
+def test_a_result_on_the_host_is_written_to_ram():
+    a, b = pinned(4), pinned(4)
+    with clock() as timed:
+        a + b
+    assert timed.end.time == approx(3)
+
+
 def test_fused_adam_moves_28_bytes_a_parameter():
     param = torch.zeros(UNIT, requires_grad=True)
     param.grad = torch.ones(UNIT)

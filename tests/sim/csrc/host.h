@@ -56,7 +56,7 @@ struct Arithmetic final : at::ObserverContext {
     if (!context) return;
     auto& self = *static_cast<Arithmetic*>(context);
     in_arithmetic = false;
-    self.cost.add_results(self.schema, {call.outputs().data(), call.outputs().size()});
+    self.cost.add_results(self.schema, Values(call.outputs().data(), call.outputs().size()));
     ledger.add(kArithmetic, 0, this_thread.threads, self.cost.bytes);
   }
 
