@@ -41,7 +41,11 @@ class Clock(L.Callback):
             torch.cuda.synchronize()
         # The counters take as long as a tiny model's step.
         io = None if self.job.model == "mlp" else psutil.Process().io_counters()
-        meter = asdict(self.meter) if self.meter and io else {}
+        meter = (
+            {name: value for name, value in vars(self.meter).items() if name != "shortcuts"}
+            if self.meter and io
+            else {}
+        )
         self.marks.append((time.perf_counter(), io.read_bytes if io else 0, io.write_bytes if io else 0, meter))
 
     def on_train_batch_start(self, trainer, module, batch, index, *_):
@@ -112,8 +116,6 @@ def run_lightning(job: Job, folder: Path, make_model, data: list) -> Result:
     trainer = make_trainer(job, folder, [clock], max_epochs=1)
     (trainer.predict if job.task == "predict" else trainer.fit)(module, loader)
     result = replace(clock.result(), loss=float(module.loss), parameters=sum(p.numel() for p in module.parameters()))
-    if job.system == "strategy":  # It resets the allocator's peak each time it plans.
-        result.peak_device = trainer.strategy.engine.governor.peaks[0]
     if job.lifecycle:
         few = DataLoader(data[:4], batch_size=None)
         phases["save"] = _timed(trainer.save_checkpoint, folder / "last.ckpt")

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_offload.compat.torch import foreach_clamp_max_, foreach_clamp_min_, foreach_mul_, foreach_norm
+
 
 class GradientMath:
     """Works on the `.grad` of parameters, in any mix of devices and dtypes, and skips parameters that have none.
@@ -14,27 +16,29 @@ class GradientMath:
     gradients in another form overrides those four.
     """
 
+    holds_any = False  # Whether any gradient may be in another form.
+
     @torch.no_grad()
     def norms(self, params: Sequence[Tensor]) -> list[Tensor]:
         """Return the 2-norm of each gradient, on its own device, in the order of `params`."""
         grads = _dense_values(params)
         norms: dict[int, Tensor] = {}
         for group in _groups(grads):
-            norms.update(zip(map(id, group), torch._foreach_norm(group, 2.0), strict=True))
+            norms.update(zip(map(id, group), foreach_norm(group, 2.0), strict=True))
         return [norms[id(grad)] for grad in grads]
 
     @torch.no_grad()
     def scale(self, params: Sequence[Tensor], factor: float | Tensor) -> None:
         """Multiply the gradients in place by a number or a 0-d tensor."""
         for group in _groups(_dense_values(params)):
-            torch._foreach_mul_(group, factor.to(group[0].device) if isinstance(factor, Tensor) else factor)
+            foreach_mul_(group, factor.to(group[0].device) if isinstance(factor, Tensor) else factor)
 
     @torch.no_grad()
     def clamp(self, params: Sequence[Tensor], limit: float) -> None:
         """Bring every element of the gradients into [-limit, limit]."""
         for group in _groups(_dense_values(params)):
-            torch._foreach_clamp_min_(group, -float(limit))
-            torch._foreach_clamp_max_(group, float(limit))
+            foreach_clamp_min_(group, -float(limit))
+            foreach_clamp_max_(group, float(limit))
 
     @torch.no_grad()
     def finite(self, params: Sequence[Tensor]) -> bool:
@@ -47,7 +51,10 @@ class GradientMath:
         norms = self.norms(params)
         if not norms:
             return torch.tensor(0.0)
-        total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), 2.0)
+        # One copy for each place, since a copy from the host waits for the device.
+        total = torch.linalg.vector_norm(
+            torch.cat([torch.stack(each).to(norms[0].device) for each in _groups(norms)]), 2.0
+        )
         # Multiplying by 1 is cheaper than making the host wait to learn that nothing needs clipping.
         self.scale(params, torch.clamp(float(max_norm) / (total + 1e-6), max=1.0))
         return total
@@ -78,6 +85,6 @@ def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 def _finite(group: list[Tensor]) -> bool:
     # A finite norm proves finite elements in one read-only pass. The converse fails when only the squares overflow.
-    if torch.stack(torch._foreach_norm(group, 2.0)).isfinite().all():
+    if torch.stack(foreach_norm(group, 2.0)).isfinite().all():
         return True
     return all(tensor.isfinite().all() for tensor in group)

@@ -10,6 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_offload import OffloadCallback, OffloadStrategy
+from lightning_offload.runtime import guards
 from tests import sim
 
 # The accelerator is the real one where there is one.
@@ -87,6 +88,12 @@ class Placement:
 def engine_of(trainer):
     owners = [trainer.strategy, *trainer.callbacks]
     return next(owner.engine for owner in owners if isinstance(owner, OffloadStrategy | OffloadCallback))
+
+
+def is_late(param):
+    """Tell whether a parameter's update is still on its way."""
+    slot = guards.owner_of(param)
+    return slot is not None and slot.group.pending_update is not None
 
 
 def outcome(trainer, module):

@@ -1,1 +1,6 @@
-"""What moves when: prefetch, staging, gradient hand-off and the block-wise optimizer step."""
+"""The core's whole surface. It knows nothing of Lightning."""
+
+from lightning_offload.engine.engine import Engine
+from lightning_offload.runtime.settings import Settings
+
+__all__ = ["Engine", "Settings"]

@@ -75,7 +75,7 @@ def mapped_devices(inventory: Inventory, places: Mapping[str, Place]) -> dict[st
 
 
 def _loads(inventory: Inventory) -> list[int]:
-    return [sum(inventory.costs[key].total for key in keys) for keys in inventory.group_keys]
+    return [sum(inventory.costs[key].resident for key in keys) for keys in inventory.group_keys]
 
 
 def _by_block(inventory: Inventory, devices: Sequence[int]) -> dict[str, int]:

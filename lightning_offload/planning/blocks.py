@@ -4,7 +4,7 @@ import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
+from lightning_offload.compat.torch import buffers_of, compiled_child, parameters_of
 from lightning_offload.planning import maps
 from lightning_offload.planning.sizes import Place, parse_device_map
 
@@ -50,6 +51,15 @@ class Layout:
     tensors: dict[str, Tensor]
     blocks: list[Block]
     names: dict[str, list[str]]
+
+    @cached_property
+    def users(self) -> dict[str, list[str]]:
+        """The names of the blocks that have each tensor."""
+        users: dict[str, list[str]] = {}
+        for block in self.blocks:
+            for key in block.keys:
+                users.setdefault(key, []).append(block.name)
+        return users
 
 
 def split_model(
@@ -116,7 +126,7 @@ class _Splitter:
         # A LightningModule's steps often call its children and never the module itself.
         if name and (isinstance(module, ScriptModule) or self._is_leaf(module)):
             return True
-        if (compiled := module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None) is not None:
+        if (compiled := compiled_child(module)) is not None:
             return self._is_whole(f"{name}._orig_mod", compiled, repeated)  # The wrapper of torch.compile.
         no_split = any(cls in self._no_split or cls.__name__ in self._no_split for cls in type(module).__mro__)
         if not no_split and not (repeated and not self._has_repeats(module)):
@@ -167,13 +177,13 @@ def _join(path: str, name: str) -> str:
 
 def _direct(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     # The registries, because named_parameters() can be overridden and costs a generator chain for each module.
-    for attr, tensor in chain(module._parameters.items(), module._buffers.items()):
+    for attr, tensor in chain(parameters_of(module).items(), buffers_of(module).items()):
         if tensor is not None:
             yield attr, tensor
 
 
 def _direct_size(module: nn.Module) -> int:
-    return sum(p.numel() for p in module._parameters.values() if p is not None and not is_lazy(p))
+    return sum(p.numel() for p in parameters_of(module).values() if p is not None and not is_lazy(p))
 
 
 def _own_modules(module: nn.Module) -> Iterator[nn.Module]:

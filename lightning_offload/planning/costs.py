@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
+from lightning_offload.compat.torch import buffers_of, sparse_parts
+from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Layout
 
 _AUTOCAST_FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
@@ -23,10 +25,16 @@ class Cost(NamedTuple):
     grad: int
     state: int
     buffer: bool = False
+    widening: int = 0  # What the gradient takes beyond `grad` where autograd keeps it, in full width.
 
     @property
     def total(self) -> int:
         return self.weight + self.grad + self.state
+
+    @property
+    def resident(self) -> int:
+        """The bytes that it takes where nothing of it is offloaded."""
+        return self.total + self.widening
 
 
 def tensor_bytes(tensor: Tensor) -> int:
@@ -37,21 +45,27 @@ def tensor_bytes(tensor: Tensor) -> int:
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return sum(tensor_bytes(part) for part in inner if isinstance(part, Tensor))
     if tensor.is_sparse:
-        return tensor_bytes(tensor._indices()) + tensor_bytes(tensor._values())
+        return sum(map(tensor_bytes, sparse_parts(tensor)))
     return tensor.numel() * tensor.element_size()
 
 
 def count_costs(
-    layout: Layout, optimizers: Sequence[Optimizer], *, training: bool, compact: Container[str] = ()
+    layout: Layout,
+    optimizers: Sequence[Optimizer],
+    *,
+    training: bool,
+    compact: Container[str] = (),
+    on_cpu: bool = False,
 ) -> dict[str, Cost]:
-    """Return the cost of each tensor in `layout`. The keys in `compact` have 16-bit gradients."""
+    """Return the cost of each tensor in `layout`. The keys in `compact` have 16-bit gradients while offloaded."""
     state = _state_bytes(optimizers) if training else Counter()
-    buffers = {m.key for block in layout.blocks for m in block.members if m.attr in m.module._buffers}
+    buffers = {m.key for block in layout.blocks for m in block.members if m.attr in buffers_of(m.module)}
     costs = {}
     for key, tensor in layout.tensors.items():
         if training and tensor.requires_grad and key not in buffers and not is_lazy(tensor):
-            grad = tensor.numel() * (2 if key in compact else tensor.element_size())
-            costs[key] = Cost(tensor_bytes(tensor), grad, state[id(tensor)])
+            wide = tensor.numel() * tensor.element_size()
+            grad = 2 * tensor.numel() if key in compact and not (on_cpu and wide < tuning.SMALL) else wide
+            costs[key] = Cost(tensor_bytes(tensor), grad, state[id(tensor)], widening=wide - grad)
         else:
             costs[key] = Cost(tensor_bytes(tensor), 0, 0, key in buffers)
     return costs
@@ -67,7 +81,7 @@ def autocast_weights(layout: Layout) -> set[str]:
                 attr == "weight"
                 and inspect.getattr_static(type(module), "forward") in _AUTOCAST_FORWARDS
                 and getattr(module, "padding_mode", "zeros") == "zeros"
-                and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+                and tensor.__class__.__torch_dispatch__ is Tensor.__torch_dispatch__
                 and not is_lazy(tensor)
                 and tensor.dtype == torch.float32
             ):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_offload.planning.blocks import Layout, split_model
+from lightning_offload.planning.budgets import default_budgets
 from lightning_offload.planning.costs import count_costs
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.sizes import parse_max_memory
-from lightning_offload.storage.budgets import default_budgets
 
 # The dtype to which each of the Trainer's precisions converts a model. The others leave it as it is.
 PRECISIONS = {

@@ -31,16 +31,16 @@ def fit_device(
 ) -> Fit:
     """Fill the device that runs `blocks`. Under an explicit map there is nothing to choose."""
     keys = {key for name in blocks for key in inventory.blocks[name]}
-    items = [(key, PARTS) for key in inventory.device_order if key in keys]
+    items: list[Item] = [((key,), PARTS) for key in inventory.device_order if key in keys]
 
     def needs(kept: Sequence[Item]) -> int:
-        streamed = keys.difference(key for key, _ in kept)
+        streamed = keys.difference(key for (key,), _ in kept)
         weights, grads = (inventory.per_block(streamed, part, blocks) for part in ("weight", "grad"))
         return working.compute(weights, grads, pace, accelerator=True)
 
     if mapped is None:
-        return _fit(inventory, [], items, room, needs)
-    return _fit(inventory, [item for item in items if isinstance(mapped[item[0]], int)], [], room, needs)
+        return _fit(inventory, [], items, room, needs, wide=True)
+    return _fit(inventory, [item for item in items if isinstance(mapped[item[0][0]], int)], [], room, needs, wide=True)
 
 
 def fit_host(
@@ -58,16 +58,17 @@ def fit_host(
     costs = inventory.costs
     required: list[Item] = []
     optional: list[Item] = []
-    for key, parts in inventory.host_order:
-        if key not in keys or (mapped is not None and mapped[key] == "disk"):
+    for together, parts in inventory.host_order:
+        unit = tuple(key for key in together if key in keys and (mapped is None or mapped[key] != "disk"))
+        if not unit:
             continue
         if mapped is None or "weight" not in parts:
-            optional.append((key, parts))
-        elif parts == PARTS and costs[key].grad:
-            required.append((key, ("weight",)))
-            optional.append((key, ("grad", "state")))
+            optional.append((unit, parts))
+        elif parts == PARTS and any(costs[key].grad for key in unit):
+            required.append((unit, ("weight",)))
+            optional.append((unit, ("grad", "state")))
         else:
-            required.append((key, parts))
+            required.append((unit, parts))
     if state_on_disk:
         optional = [item for item in optional if "weight" in item[1]]
     if not may_spill:
@@ -76,7 +77,7 @@ def fit_host(
 
     def needs(kept: Sequence[Item]) -> int:
         on_disk: dict[Part, set[str]] = {
-            part: keys.difference(key for key, parts in kept if part in parts) for part in PARTS
+            part: keys.difference(key for unit, parts in kept if part in parts for key in unit) for part in PARTS
         }
         weights = inventory.per_block(on_disk["weight"], "weight")
         if computes:
@@ -87,7 +88,11 @@ def fit_host(
         ratios = [cost.state / cost.weight for cost in stepped if cost.grad and cost.weight]
         return size + (working.step(max(ratios), pace) if ratios else 0)
 
-    return _fit(inventory, required, optional, room, needs)
+    fit = _fit(inventory, required, optional, room, needs)
+    if not computes or fit.working:
+        return fit
+    # With nothing offloaded the engine steps aside, and gradients have their full width.
+    return _fit(inventory, required, optional, room, needs, wide=True)
 
 
 def _fit(
@@ -96,12 +101,14 @@ def _fit(
     optional: Sequence[Item],
     room: int,
     needs: Callable[[Sequence[Item]], int],
+    wide: bool = False,
 ) -> Fit:
     """Keep `required` and the longest prefix of `optional` that fits; if none does, whatever takes the least room."""
 
     def size(item: Item) -> int:
-        cost = inventory.costs[item[0]]
-        return sum(getattr(cost, part) for part in item[1])
+        keys, parts = item
+        fields = (*parts, "widening") if wide and "grad" in parts else parts
+        return sum(getattr(inventory.costs[key], field) for key in keys for field in fields)
 
     sums = list(accumulate(map(size, optional), initial=sum(map(size, required))))
     extra = cache(lambda count: needs([*required, *optional[:count]]))

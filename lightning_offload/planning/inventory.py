@@ -4,16 +4,14 @@ from collections.abc import Container, Iterable, Mapping
 from statistics import median
 from typing import Literal
 
+from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost
-from lightning_offload.planning.sizes import MIB
-
-SMALL, _TINY = MIB, 64 << 10
 
 Part = Literal["weight", "grad", "state"]
 PARTS: tuple[Part, ...] = ("weight", "grad", "state")
-# What gets room in one piece: some parts of one tensor.
-Item = tuple[str, tuple[Part, ...]]
+# What gets room in one piece: some parts of some tensors. On the host those of a block stay together, as one extent.
+Item = tuple[tuple[str, ...], tuple[Part, ...]]
 
 
 class Inventory:
@@ -23,30 +21,39 @@ class Inventory:
     """
 
     def __init__(self, layout: Layout, costs: Mapping[str, Cost]) -> None:
-        self.costs = costs
+        self.costs, self._users = costs, layout.users
         self.blocks = {block.name: block.keys for block in layout.blocks}
         self.groups = self._tie_blocks()
         self.group_keys = [
             list(dict.fromkeys(key for name in group for key in self.blocks[name])) for group in self.groups
         ]
 
-        small = {key for key, cost in costs.items() if cost.buffer or cost.weight < SMALL}
+        small = {key for key, cost in costs.items() if cost.buffer or cost.weight < tuning.SMALL}
         if 4 * sum(costs[key].total for key in small) > sum(cost.total for cost in costs.values()):
             # They are the model, so all their weights come before any of their state.
-            small = {key for key in small if costs[key].buffer or costs[key].weight < _TINY}
+            small = {key for key in small if costs[key].buffer or costs[key].weight < tuning.TINY}
         first = sorted(self._spread(small), key=lambda key: costs[key].weight)
         large = self._outsized_last(self._spread(costs.keys() - small))
         trainable = [key for key in large if costs[key].grad]
         frozen = [key for key in large if not costs[key].grad]
+        self.small = frozenset(small)
         self.device_order = first + trainable + frozen
+        stateful = self._by_block([key for key in trainable if costs[key].state])
         self.host_order: list[Item] = [
-            *((key, PARTS) for key in first),
-            *((key, ("weight",)) for key in trainable),
+            *((keys, PARTS) for keys in self._by_block(first)),
+            *((keys, ("weight",)) for keys in self._by_block(trainable)),
+            *((keys, ("grad",)) for keys in stateful),
             # Without state there is nothing to place later, and its home follows the gradient's.
-            *((key, ("grad",) if costs[key].state else ("grad", "state")) for key in trainable),
-            *((key, PARTS) for key in frozen),
-            *((key, ("state",)) for key in trainable if costs[key].state),
+            *((keys, ("grad", "state")) for keys in self._by_block([key for key in trainable if not costs[key].state])),
+            *((keys, PARTS) for keys in self._by_block(frozen)),
+            *((keys, ("state",)) for keys in stateful),
         ]
+
+    def _by_block(self, keys: Iterable[str]) -> list[tuple[str, ...]]:
+        together: dict[object, list[str]] = {}
+        for key in keys:
+            together.setdefault(key if self.costs[key].buffer else tuple(self._users[key]), []).append(key)
+        return list(map(tuple, together.values()))
 
     def per_block(self, keys: Container[str], part: Part, blocks: Iterable[str] | None = None) -> list[int]:
         """Return the bytes of that part of `keys` in each block."""

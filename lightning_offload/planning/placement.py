@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from lightning_offload.planning import assignment, maps
+from lightning_offload.planning import assignment, maps, working
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost
 from lightning_offload.planning.fitting import Fit, fit_device, fit_host
 from lightning_offload.planning.inventory import PARTS, Inventory
 from lightning_offload.planning.result import Homes, Plan, Traffic
 from lightning_offload.planning.sizes import BudgetError, Place, format_budget, format_size, parse_device_map
-from lightning_offload.planning.working import PACES, Pace
+from lightning_offload.planning.working import Pace
 
 __all__ = ["Homes", "Plan", "Traffic", "make_plan"]
 
@@ -37,7 +37,7 @@ def make_plan(
         devices: The accelerators, in order. Empty when the CPU computes: a number in a map then means "cpu".
         budgets: The ceiling of each place. A place without one is unlimited, and one with 0 is not used.
         overhead: What the process holds in each place anyway.
-        activations: What to set aside in each place. It comes before resident state and most prefetching, and
+        activations: What to set aside in each place. It comes before resident state and a second block of prefetching, and
             shrinks where nothing else is left to give way.
         runs_on: The devices of an earlier plan, to keep.
         state_on_disk: Send the gradients and optimizer state of weights in RAM to disk, even if they fit.
@@ -84,6 +84,7 @@ def make_plan(
         traffic=_traffic(inventory, homes, bool(devices)),
         lookahead=draft.pace.lookahead,
         chunk=draft.pace.chunk,
+        small=inventory.small,
     )
 
 
@@ -104,7 +105,13 @@ class _Draft:
         return next((place for place, fit in self.fits.items() if fit.floor > rooms[place]), None)
 
     def homes(self, inventory: Inventory) -> dict[str, Homes]:
-        kept = {(key, part): place for place, fit in self.fits.items() for key, parts in fit.kept for part in parts}
+        kept = {
+            (key, part): place
+            for place, fit in self.fits.items()
+            for keys, parts in fit.kept
+            for key in keys
+            for part in parts
+        }
         return {key: Homes(*(kept.get((key, part), "disk") for part in PARTS)) for key in inventory.costs}
 
 
@@ -123,27 +130,34 @@ class _Problem:
     def solve(self, activations: Mapping[Place, int]) -> _Draft:
         """Return the fastest draft that fits, else the leanest."""
         wished = {place: room - activations.get(place, 0) for place, room in self.rooms.items()}
-        lean = self._draft(wished, PACES[-1])
+        lean = self._draft(wished, working.leanest())
         if lean.over(self.rooms) is not None:
             # Making way for activations pushed more to the next place than that can take.
-            return self._draft(self.rooms, PACES[-1])
-        # A place that can't grant the whole wish doesn't slow the others down, and still gives a third to prefetching.
-        limits = {place: max(wished[place], floor, self.rooms[place] // 3) for place, floor in lean.floors.items()}
-        drafts = (self._draft(wished, pace) for pace in PACES[:-1])
-        return next((draft for draft in drafts if draft.over(limits) is None), lean)
+            return self._draft(self.rooms, working.leanest())
+        # Without prefetching, copies and kernels take turns, which costs more than any recomputation. So one block
+        # ahead comes before the activations, and a second after them. The size of a piece is RAM's concern alone.
+        roomy = {place: max(wished[place], floor, self.rooms[place] // 3) for place, floor in lean.floors.items()}
+        for lookahead in working.LOOKAHEADS:
+            for pace in working.paces(lookahead):
+                draft = self._draft(wished, pace)
+                limits = roomy if lookahead > 1 else {**self.rooms, "cpu": roomy["cpu"]}
+                if draft.over(self.rooms if pace == Pace(1, working.leanest().chunk) else limits) is None:
+                    if lookahead < 2 or pace != working.paces(2)[-1]:
+                        return draft
+        return lean
 
     def floors(self) -> dict[Place, int]:
         """Return the least room that works in the devices and RAM together."""
-        floors = self._draft(dict.fromkeys(self.rooms, 0), PACES[-1]).floors
+        floors = self._draft(dict.fromkeys(self.rooms, 0), working.leanest()).floors
         if len(self.devices) > 1:  # With that room the split may differ, and the host's share with it.
-            floors["cpu"] = self._draft({**self.rooms, **floors}, PACES[-1]).floors["cpu"]
+            floors["cpu"] = self._draft({**self.rooms, **floors}, working.leanest()).floors["cpu"]
         del floors["disk"]
         return floors
 
     def _draft(self, rooms: Mapping[Place, int], pace: Pace) -> _Draft:
         inventory = self.inventory
         runs_on, fits = self._fill_devices({device: rooms[device] for device in self.devices}, pace)
-        rest = set(inventory.costs).difference(key for fit in fits.values() for key, _ in fit.kept)
+        rest = set(inventory.costs).difference(key for fit in fits.values() for keys, _ in fit.kept for key in keys)
         fits["cpu"] = fit_host(
             inventory,
             rest,
@@ -154,7 +168,10 @@ class _Problem:
             may_spill=self.rooms["disk"] > 0,
             state_on_disk=self.state_on_disk,
         )
-        spilled = sum(inventory.costs[key].total for key in rest) - fits["cpu"].resident
+        kept = sum(
+            getattr(inventory.costs[key], part) for keys, parts in fits["cpu"].kept for key in keys for part in parts
+        )
+        spilled = sum(inventory.costs[key].total for key in rest) - kept
         fits["disk"] = Fit([], spilled, 0, spilled)
         return _Draft(pace, runs_on, fits)
 

@@ -49,6 +49,8 @@ class Plan:
     traffic: Traffic
     lookahead: int
     chunk: int
+    #: The tensors that get room first, and so are offloaded apart from the others of their block.
+    small: frozenset[str] = field(default=frozenset(), repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain data that JSON can hold."""

@@ -6,7 +6,7 @@ Every list has one number of bytes for each block, in order, and zero for a bloc
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_offload.planning.sizes import MIB
+from lightning_offload.planning import tuning
 
 STEP_SLOTS = 6
 
@@ -18,8 +18,16 @@ class Pace(NamedTuple):
     chunk: int
 
 
-# From the fastest to the leanest. A plan takes the first that its budgets allow.
-PACES = (Pace(2, 8 * MIB), Pace(2, 4 * MIB), Pace(1, 4 * MIB), Pace(1, 2 * MIB), Pace(0, 2 * MIB))
+# From the fastest to the leanest.
+LOOKAHEADS = (2, 1, 0)
+
+
+def paces(lookahead: int) -> list[Pace]:
+    return [Pace(lookahead, tuning.CHUNK // divisor) for divisor in (1, 2, 4)]
+
+
+def leanest() -> Pace:
+    return paces(0)[-1]
 
 
 def compute(weights: Sequence[int], grads: Sequence[int], pace: Pace, accelerator: bool = False) -> int:
@@ -27,12 +35,12 @@ def compute(weights: Sequence[int], grads: Sequence[int], pace: Pace, accelerato
 
     On an accelerator the gradients of the block before are still leaving.
     """
-    return _largest_run(weights, 1 + pace.lookahead) + _largest_run(grads, 1 + accelerator)
+    return largest_run(weights, 1 + pace.lookahead) + largest_run(grads, 1 + accelerator)
 
 
 def relay(streamed: Sequence[int], on_disk: Sequence[int], pace: Pace) -> int:
     """On the host of an accelerator: pinned bounce buffers, and weights on their way from the disk."""
-    return _largest_run(streamed, 2) + _largest_run(on_disk, 2 + pace.lookahead)
+    return largest_run(streamed, 2) + largest_run(on_disk, 2 + pace.lookahead)
 
 
 def step(state_ratio: float, pace: Pace) -> int:
@@ -40,7 +48,7 @@ def step(state_ratio: float, pace: Pace) -> int:
     return int(STEP_SLOTS * pace.chunk * (2 + state_ratio))
 
 
-def _largest_run(sizes: Sequence[int], length: int) -> int:
+def largest_run(sizes: Sequence[int], length: int) -> int:
     """The largest sum over consecutive blocks, so that one huge block counts once."""
     sizes = [size for size in sizes if size]
     return max((sum(sizes[start : start + length]) for start in range(len(sizes))), default=0)

@@ -1,1 +1,1 @@
-"""The homes (host arena, disk files) and the movers between them."""
+"""Memory on the host and on disk, and what moves bytes between them and the devices."""

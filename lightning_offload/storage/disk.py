@@ -1,23 +1,24 @@
 """The offload folder: space in it, and reads and writes on background threads."""
 
-import ctypes
 import errno
-import os
 import shutil
 import tempfile
-import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from lightning_offload.planning.sizes import format_size
 from lightning_offload.storage import system
-from lightning_offload.storage.mapped import OffloadFile, Span, locate
+from lightning_offload.storage.files import FileSpace
+from lightning_offload.storage.mapped import Span
 from lightning_offload.storage.meter import Meter, labelled
+from lightning_offload.storage.region import Region
 
-Job = Future[None]
+Job = Future[Any]
 
 _THREADS = 8
 _REMEDY = "Pass offload_folder= a writable folder on a local disk with enough room, or raise max_memory."
@@ -27,14 +28,24 @@ class OffloadFolderError(OSError):
     """The offload folder can't be used, or a read or write in it failed."""
 
 
+class Transfer(NamedTuple):
+    """A buffer from a `Pool`, and the page of a region where its bytes begin. Its last page moves whole."""
+
+    buffer: Tensor
+    region: Region
+    start: int
+
+    def run(self, write: bool) -> None:
+        self.region.transfer(self.buffer.data_ptr(), self.start, self.buffer.nbytes, write)
+
+
 class Disk:
     """Owns the I/O threads of a run. The folder is made when the first tensor needs it."""
 
     def __init__(self, folder: Path, meter: Meter) -> None:
-        self.folder = folder
+        self.folder, self.space = folder, FileSpace(folder)
         self._meter = meter
         self._checked = False
-        self._files: weakref.WeakValueDictionary[int, OffloadFile] = weakref.WeakValueDictionary()
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="offload-disk")
         self.failure: OffloadFolderError | None = None
 
@@ -52,16 +63,17 @@ class Disk:
         except OSError as error:
             raise self._explain(error) from error
 
-    def allocate(self, nbytes: int) -> UntypedStorage:
-        self.require(nbytes)
-        alignment = _alignment(nbytes)
+    def allocate(self, nbytes: int) -> Region:
+        self.require(0)
         try:
-            file = self._files.get(alignment)
-            if file is None or not file.has_room(nbytes):
-                size = max(system.sparse_file_size(), extent(nbytes))
-                file = self._files[alignment] = OffloadFile(self.folder, size, alignment)
-            return file.allocate(nbytes)
+            return Region(nbytes, self.space)
         except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise MemoryError(
+                    f"Can't map {format_size(nbytes)} more. Offloaded state takes address space though it takes no"
+                    " RAM, so raise `ulimit -v`, or vm.max_map_count if the model has very many tensors."
+                ) from error
+            self.require(nbytes)  # It has more to say about a full disk.
             raise self._explain(error) from error
 
     # Each job wakes a thread, which takes a core and the GIL from the model. So one job serves several tensors.
@@ -69,7 +81,7 @@ class Disk:
     def fetch(self, *spans: Span) -> Job:
         """Bring the pages of mapped tensors in."""
         self._meter.disk_read += sum(span.nbytes for span in spans)
-        return self._submit("fetch", [span.read_ahead for span in spans] + [span.populate for span in spans])
+        return self.submit("fetch", [span.populate for span in spans])
 
     def fetch_now(self, span: Span) -> None:
         """Do a fetch on this thread, which would only wait for it."""
@@ -81,33 +93,34 @@ class Disk:
     def evict(self, *spans: Span) -> Job:
         for span in spans:
             span.unmap()
-        return self._submit("evict", [span.drop_cache for span in spans])
+        return self.submit("evict", [span.drop_cache for span in spans])
 
-    def read(self, *pairs: tuple[Tensor, Tensor]) -> Job:
-        """For each (home, buffer), fill the buffer. Both are flat: one in an offload file, the other from a `Pool`."""
-        self._meter.disk_read += sum(home.nbytes for home, _ in pairs)
-        return self._submit("read", [_transfer(*pair, write=False) for pair in pairs])
+    def read(self, *transfers: Transfer) -> Job:
+        self._meter.disk_read += sum(each.buffer.nbytes for each in transfers)
+        return self.submit("read", [partial(each.run, write=False) for each in transfers])
 
-    def write(self, *pairs: tuple[Tensor, Tensor]) -> Job:
-        """For each (home, buffer), fill the home, which nobody may touch until the job is done."""
-        self._meter.disk_written += sum(home.nbytes for home, _ in pairs)
-        return self._submit("write", [_transfer(*pair, write=True) for pair in pairs])
+    def write(self, *transfers: Transfer) -> Job:
+        """Fill pages that nobody may touch until the job is done."""
+        self._meter.disk_written += sum(each.buffer.nbytes for each in transfers)
+        return self.submit("write", [partial(each.run, write=True) for each in transfers])
+
+    def submit(self, name: str, actions: list[Callable[[], object]]) -> Job:
+        return self._threads.submit(self._run, name, actions)
 
     def wait(self, jobs: Iterable[Job]) -> None:
         """Wait for jobs. After any job has failed, the files hold bad bytes, so every wait raises."""
-        if running := [job for job in jobs if not job.done()]:
+        for job in jobs:
+            if job.done():
+                continue
             with self._meter.timing("disk_stall"):
-                wait(running)
+                job.result()
         if self.failure is not None:
             raise self.failure
 
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _submit(self, name: str, actions: list[Callable[[], None]]) -> Job:
-        return self._threads.submit(self._run, name, actions)
-
-    def _run(self, name: str, actions: list[Callable[[], None]]) -> None:
+    def _run(self, name: str, actions: list[Callable[[], object]]) -> None:
         try:
             with labelled(f"disk_{name}"):
                 while actions:
@@ -120,38 +133,3 @@ class Disk:
         explained = OffloadFolderError(f"Can't offload to {str(self.folder)!r}: {context}{cause}. {_REMEDY}")
         explained.__cause__ = error
         return explained
-
-
-def _alignment(nbytes: int) -> int:
-    return system.HUGE_PAGE if nbytes >= system.HUGE_PAGE // 2 else system.PAGE
-
-
-def extent(nbytes: int) -> int:
-    """Return the disk space that a tensor of this size takes."""
-    return system.round_up(nbytes, _alignment(nbytes))
-
-
-def _transfer(home: Tensor, buffer: Tensor, write: bool) -> Callable[[], None]:
-    span = locate(home)
-    assert span is not None and isinstance(span.file, OffloadFile)
-    fd = span.file.direct_fd
-    # Direct I/O moves whole pages. The padding of the last one belongs to nobody, on either side.
-    nbytes = span.nbytes if fd is None else system.round_up(span.nbytes, system.PAGE)
-    assert buffer.storage_offset() == 0 and buffer.untyped_storage().nbytes() >= nbytes
-
-    def through_mapping() -> None:
-        span.populate()
-        target, source = (home, buffer) if write else (buffer, home)
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), nbytes)
-        span.evict()
-
-    def direct() -> None:
-        assert fd is not None
-        done, memory = 0, memoryview((ctypes.c_char * nbytes).from_address(buffer.data_ptr()))
-        while done < nbytes:
-            moved = (os.pwritev if write else os.preadv)(fd, [memory[done:]], span.offset + done)
-            if not moved or moved % system.PAGE:
-                raise OSError(errno.EIO, f"only {done + moved} of {nbytes} bytes were transferred")
-            done += moved
-
-    return through_mapping if fd is None else direct

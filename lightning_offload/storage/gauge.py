@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -26,7 +27,8 @@ class HostGauge:
 
     def __init__(self, ceiling: int) -> None:
         self.ceiling = ceiling
-        self.alert = self.in_step = False
+        self.alert = False
+        self._in_step = 0
         self.peak_total = self._peak_anonymous = 0
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -57,6 +59,14 @@ class HostGauge:
             mapped.evict_all()
             if self.held() > self.ceiling:
                 trim_heap()
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        self._in_step += 1
+        try:
+            yield
+        finally:
+            self._in_step -= 1
 
     def start(self) -> None:
         if not self._threads:
@@ -96,7 +106,7 @@ class HostGauge:
             if room < 0:
                 last_crossed = time.monotonic()
             # Each look takes a core from the model, and a step that has always stayed under the ceiling will again.
-            calm = self.in_step and time.monotonic() - last_crossed > _CALM_AFTER
+            calm = self._in_step and time.monotonic() - last_crossed > _CALM_AFTER
             shortest = _CALM_WAIT if calm else _SHORTEST_WAIT
             pause = _SHORTEST_WAIT if self.alert else min(max(room / _BYTES_PER_SECOND, shortest), _LONGEST_WAIT)
 
@@ -112,18 +122,34 @@ class HostGauge:
 
 
 class DeviceGauge:
-    """Reads an accelerator's allocator. What it caches counts, since no other process can use that."""
+    """Reads an accelerator's allocator. What it caches counts, since no other process can use that.
+
+    The allocator's peak statistics are the user's, and are never reset. It keeps what it has reserved until its cache
+    is emptied, so what it has reserved now is the peak since then.
+    """
 
     def __init__(self, index: int) -> None:
         self._index = index
-        self.reset()
+        self.peak_total = self._peak = 0
+        self._earlier_peak = torch.accelerator.max_memory_reserved(index)
 
     def reset(self) -> None:
-        torch.accelerator.empty_cache()
-        torch.accelerator.reset_peak_memory_stats(self._index)
+        """Forget the peak of `held`."""
+        self.empty_cache()
+        self._peak = 0
+
+    def empty_cache(self) -> None:
+        self.peak_held()
+        with torch.accelerator.device_index(self._index):
+            torch.accelerator.empty_cache()
 
     def held(self) -> int:
-        return torch.accelerator.memory_allocated(self._index)
+        return torch.accelerator.memory_reserved(self._index)
 
     def peak_held(self) -> int:
-        return torch.accelerator.max_memory_reserved(self._index)
+        stats = torch.accelerator.memory_stats(self._index)
+        now, peak = (stats.get(f"reserved_bytes.all.{name}", 0) for name in ("current", "peak"))
+        if peak != self._earlier_peak:  # A new record is ours, even if somebody has emptied the cache since.
+            now = self._earlier_peak = peak
+        self._peak, self.peak_total = max(self._peak, now), max(self.peak_total, now)
+        return self._peak

@@ -1,26 +1,29 @@
 """Running totals of what offloading moves and costs."""
 
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 
-import torch
+from lightning_offload.compat.torch import profiler_range
 
 
 @dataclass
 class Meter:
-    """Bytes on each link, and seconds that the training thread spent on offloading, since the run began."""
+    """Bytes on each link, and seconds that the training threads spent on offloading, since the run began."""
 
     disk_read: int = 0
     disk_written: int = 0
     to_device: int = 0
     to_host: int = 0
-    reused: int = 0  # Results that a checkpointed block did not have to compute again.
     disk_stall: float = 0.0
     link_stall: float = 0.0
     optimizer: float = 0.0
     recompute: float = 0.0
+    #: How often each shortcut was taken. docs/architecture.md lists them.
+    shortcuts: Counter[str] = field(default_factory=Counter)
 
     @contextmanager
     def timing(self, total: str) -> Iterator[None]:
@@ -30,16 +33,9 @@ class Meter:
             with labelled(total):
                 yield
         finally:
-            setattr(self, total, getattr(self, total) + time.perf_counter() - start)
+            if not threading.current_thread().name.startswith("offload-"):
+                setattr(self, total, getattr(self, total) + time.perf_counter() - start)
 
 
-@contextmanager
-def labelled(name: str) -> Iterator[None]:
-    # Unlike record_function this runs no operator, so it costs nothing outside a profile and no mode sees it.
-    label = torch._C._profiler._RecordFunctionFast(f"offload::{name}")
-    label.__enter__()
-    try:
-        yield
-    finally:
-        with suppress(RuntimeError):  # A profile that has begun meanwhile knows nothing of the label.
-            label.__exit__(None, None, None)
+def labelled(name: str) -> AbstractContextManager[None]:
+    return profiler_range(f"offload::{name}")

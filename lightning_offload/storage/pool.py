@@ -1,13 +1,15 @@
 """Buffers that are used again and again."""
 
+import threading
 from collections.abc import Callable
 from operator import itemgetter
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from lightning_offload.compat.torch import storage_users
 from lightning_offload.storage import system
-from lightning_offload.storage.tensors import shaped_like, users
+from lightning_offload.storage.tensors import view_of
 
 
 def whole_pages(nbytes: int) -> int:
@@ -22,28 +24,30 @@ def few_sizes(nbytes: int) -> int:
 class Pool:
     """Lends buffers. One is free again when no tensor is on it, so none is ever reused while somebody holds it."""
 
-    def __init__(
-        self, allocate: Callable[[int], UntypedStorage], size_for: Callable[[int], int] = whole_pages, slack: int = 2
-    ) -> None:
-        """A buffer serves requests for its own size, and for any that is more than `1 / slack` of it."""
-        self._allocate, self.size_for, self._slack = allocate, size_for, slack
+    def __init__(self, allocate: Callable[[int], UntypedStorage], size_for: Callable[[int], int] = whole_pages) -> None:
+        """A buffer serves requests for its own size, and for any that is more than half of it."""
+        self._allocate, self.size_for = allocate, size_for
+        self._lock = threading.RLock()
         self._buffers: dict[int, list[UntypedStorage]] = {}
         self.nbytes = self._high_water = 0
 
-    def take(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Return an uninitialised tensor with the shape and element order of `like`."""
-        nbytes = self.size_for(max(like.numel(), 1) * (dtype or like.dtype).itemsize)
+    def take(self, numel: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        """Return an uninitialised flat tensor at the start of a buffer. Any thread may call it."""
+        with self._lock:
+            return view_of(self._find(self.size_for(max(numel, 1) * dtype.itemsize)), dtype, (numel,), (1,))
+
+    def _find(self, nbytes: int) -> UntypedStorage:
         for buffer in self._buffers.get(nbytes, ()):
-            if not users(buffer):
-                return shaped_like(buffer, like, dtype)
-        idle = [(size, each) for size, buffers in self._buffers.items() for each in buffers if not users(each)]
-        if larger := [pair for pair in idle if nbytes < pair[0] < self._slack * nbytes]:
-            return shaped_like(min(larger, key=itemgetter(0))[1], like, dtype)
+            if not storage_users(buffer):
+                return buffer
+        idle = [(size, each) for size, buffers in self._buffers.items() for each in buffers if not storage_users(each)]
+        if larger := [pair for pair in idle if nbytes < pair[0] < 2 * nbytes]:
+            return min(larger, key=itemgetter(0))[1]
         self._make_room(nbytes, idle)
         buffer = self._allocate(nbytes)
         self._buffers.setdefault(nbytes, []).append(buffer)
         self.nbytes += nbytes
-        return shaped_like(buffer, like, dtype)
+        return buffer
 
     def _make_room(self, nbytes: int, idle: list[tuple[int, UntypedStorage]]) -> None:
         """Free idle buffers of other sizes, once they are more than a quarter of the most that was ever in use."""
@@ -57,5 +61,6 @@ class Pool:
                 del self._buffers[size]
 
     def clear(self) -> None:
-        self._buffers = {}
-        self.nbytes = self._high_water = 0
+        with self._lock:
+            self._buffers = {}
+            self.nbytes = self._high_water = 0

@@ -4,9 +4,11 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +20,18 @@ PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
 
 # Python's own mmap.madvise holds the GIL, and lacks the newer of these.
-_RANDOM, _WILLNEED, _DONTNEED, _REMOVE, _DONTFORK, _HUGEPAGE, _PAGEOUT, _POPULATE_READ = 1, 3, 4, 9, 10, 14, 21, 22
+_RANDOM, _WILLNEED, _DONTNEED, _DONTFORK, _HUGEPAGE, _PAGEOUT, _POPULATE_READ = 1, 3, 4, 10, 14, 21, 22
+_FIXED, _NORESERVE, _MOVE_TO, _PUNCH_HOLE = 0x10, 0x4000, 3, 3
+# One call for read-ahead reads no more than the device's own limit, which is at least this.
+_READ_AHEAD = 128 << 10
+# Elsewhere, as on NFS, Lustre, ZFS and FUSE, direct I/O is refused, ignored or not coherent with mappings.
+_DIRECT_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "overlay"}
 _libc = ctypes.CDLL(None, use_errno=True) if LINUX else None
+if _libc is not None:
+    _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
+_pointer, _size, _offset = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64
+_PORTABLE_MAPPINGS: dict[int, mmap.mmap] = {}
+_RESIDENT = re.compile(rb"\n(?:VmRSS|RssFile):\s*(\d+)")
 
 
 def round_up(nbytes: int, unit: int) -> int:
@@ -31,38 +43,80 @@ def _advise(address: int, nbytes: int, advice: int) -> int:
     if _libc is None:
         return errno.EINVAL
     start = address - address % PAGE
-    failed = _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), advice)
+    failed = _libc.madvise(_pointer(start), _size(address + nbytes - start), advice)
     return ctypes.get_errno() if failed else 0
 
 
-def address_of(memory: mmap.mmap) -> int:
-    return np.frombuffer(memory, np.uint8).ctypes.data
+def _checked(address: int) -> int:
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
 
 
-def anonymous_memory(nbytes: int, inherited: bool = True) -> mmap.mmap:
-    """Map page-aligned RAM that goes back to the system when it is dropped, unlike malloc's."""
-    memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-    use_huge_pages(address_of(memory), nbytes)
-    if not inherited:
-        # open(2): a fork while direct I/O fills private memory may leave the data in the child.
-        _advise(address_of(memory), nbytes, _DONTFORK)
-    return memory
+def map_memory(nbytes: int, fd: int = -1, offset: int = 0, at: int | None = None, private: bool = False) -> int:
+    """Map a file, or without one private RAM, and return the address. `at` replaces a mapping of ours, on Linux.
+
+    Python's own mmap can't choose the address, and keeps a file descriptor for each mapping.
+    """
+    if _libc is None:
+        memory = mmap.mmap(fd, nbytes, offset=offset, access=mmap.ACCESS_COPY if fd < 0 else mmap.ACCESS_WRITE)
+        address = np.frombuffer(memory, np.uint8).ctypes.data
+        _PORTABLE_MAPPINGS[address] = memory
+        return address
+    if fd < 0:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    else:
+        flags = mmap.MAP_PRIVATE | _NORESERVE if private else mmap.MAP_SHARED
+    flags |= 0 if at is None else _FIXED
+    return _checked(
+        _libc.mmap(_pointer(at), _size(nbytes), mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, _offset(offset))
+    )
 
 
-def use_huge_pages(address: int, nbytes: int) -> None:
-    """Make each fault bring in one huge page, and nothing of the tensor behind it."""
-    if not _advise(address, nbytes, _HUGEPAGE):
+def move_mapping(address: int, nbytes: int, to: int) -> None:
+    """Put a mapping in the place of another, in one step that no thread can see the middle of."""
+    assert _libc is not None
+    _checked(_libc.mremap(_pointer(address), _size(nbytes), _size(nbytes), _MOVE_TO, _pointer(to)))
+
+
+def unmap_memory(address: int, nbytes: int) -> None:
+    if _libc is None:
+        del _PORTABLE_MAPPINGS[address]
+    else:
+        _libc.munmap(_pointer(address), _size(nbytes))
+
+
+def bytes_at(address: int, nbytes: int) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * nbytes).from_address(address)
+
+
+def hide_from_forks(address: int, nbytes: int) -> None:
+    _advise(address, nbytes, _DONTFORK)
+
+
+def use_huge_pages(address: int, nbytes: int) -> bool:
+    return not _advise(address, nbytes, _HUGEPAGE)
+
+
+@cache
+def _faults_read_huge_pages() -> bool:
+    return LINUX and tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 18)
+
+
+def limit_read_around(address: int, nbytes: int, huge: bool) -> None:
+    """Make a fault in a mapped file bring in one page, or one huge page, and nothing of the tensor behind it.
+
+    Before Linux 5.18, and without huge pages, that would make reads go page by page, so the kernel's default stays.
+    """
+    if (not huge or use_huge_pages(address, nbytes)) and _faults_read_huge_pages():
         _advise(address, nbytes, _RANDOM)
 
 
-def use_single_pages(address: int, nbytes: int) -> None:
-    """Make each fault bring in one page, and nothing around it."""
-    _advise(address, nbytes, _RANDOM)
-
-
 def read_ahead(address: int, nbytes: int) -> None:
-    """Start reading exactly this range of a mapped file."""
-    _advise(address, nbytes, _WILLNEED)
+    """Start reading a range of a mapped file, unless its faults read huge pages anyway."""
+    if nbytes < HUGE_PAGE // 2 or not _faults_read_huge_pages():
+        for start in range(0, nbytes, _READ_AHEAD):
+            _advise(address + start, min(_READ_AHEAD, nbytes - start), _WILLNEED)
 
 
 def populate(address: int, nbytes: int) -> None:
@@ -107,19 +161,16 @@ def drop_cache(fd: int, offset: int, nbytes: int, dirty: bool = True) -> None:
     if _libc is None:
         return
     wait_write_wait = 7
-    if dirty and _libc.sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(nbytes), wait_write_wait):
+    if dirty and _libc.sync_file_range(fd, _offset(offset), _offset(nbytes), wait_write_wait):
         error = ctypes.get_errno()
         if error not in (errno.ENOSYS, errno.EINVAL, errno.ESPIPE):
             raise OSError(error, os.strerror(error))
     os.posix_fadvise(fd, offset, nbytes, os.POSIX_FADV_DONTNEED)
 
 
-def sparse_file_size() -> int:
-    """Return a size for a file that is filled bit by bit. Where files are sparse it only bounds how many there are."""
-    if not LINUX:
-        return 1 << 28
-    limit, _ = psutil.Process().rlimit(psutil.RLIMIT_FSIZE)
-    return 1 << 36 if limit == psutil.RLIM_INFINITY else min(1 << 36, limit // HUGE_PAGE * HUGE_PAGE)
+def largest_file() -> int:
+    limit = psutil.Process().rlimit(psutil.RLIMIT_FSIZE)[0] if LINUX else -1
+    return 1 << 40 if limit < 0 else limit
 
 
 def preallocate(fd: int, offset: int, nbytes: int) -> None:
@@ -132,14 +183,14 @@ def preallocate(fd: int, offset: int, nbytes: int) -> None:
         os.write(fd, bytes(min(HUGE_PAGE, nbytes - start)))
 
 
-def deallocate(address: int, nbytes: int) -> None:
-    """Give the disk space under a mapped range back."""
-    _advise(address, nbytes, _REMOVE)
+def punch_hole(fd: int, offset: int, nbytes: int) -> bool:
+    """Give a range of a file back to its filesystem, and tell whether that can do so."""
+    return _libc is not None and not _libc.fallocate(fd, _PUNCH_HOLE, _offset(offset), _offset(nbytes))
 
 
-def open_direct(fd: int) -> int | None:
-    """Open a file again for I/O that bypasses the page cache, where its filesystem allows that."""
-    if LINUX:
+def open_direct(fd: int, folder: Path) -> int | None:
+    """Open a file again for I/O that bypasses the page cache, where that is known to work."""
+    if LINUX and filesystem_of(folder) in _DIRECT_FILESYSTEMS:
         with suppress(OSError):
             return os.open(f"/proc/self/fd/{fd}", os.O_RDWR | os.O_DIRECT)
     return None
@@ -158,11 +209,15 @@ def link(fd: int, path: Path) -> None:
     os.link(f"/proc/self/fd/{fd}", path.absolute(), src_dir_fd=fd, follow_symlinks=True)
 
 
-def ram_filesystem(folder: Path) -> str | None:
-    """Return the type of the filesystem that holds `folder`, if it keeps its files in RAM."""
+def filesystem_of(folder: Path) -> str | None:
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return innermost.fstype if innermost and innermost.fstype in ("tmpfs", "ramfs", "devtmpfs") else None
+    return innermost and innermost.fstype
+
+
+def ram_filesystem(folder: Path) -> str | None:
+    """Return the type of the filesystem that holds `folder`, if it keeps its files in RAM."""
+    return kind if (kind := filesystem_of(folder)) in ("tmpfs", "ramfs", "devtmpfs") else None
 
 
 class FileMapping(NamedTuple):
@@ -170,7 +225,7 @@ class FileMapping(NamedTuple):
     stop: int
     offset: int
     path: str
-    writable: bool
+    inode: int
 
 
 def private_file_mappings() -> Iterator[FileMapping]:
@@ -181,11 +236,11 @@ def private_file_mappings() -> Iterator[FileMapping]:
         addresses, permissions, offset, _, inode, *path = line.split(maxsplit=5)
         if inode != "0" and permissions.endswith("-p"):
             start, stop = (int(address, 16) for address in addresses.split("-"))
-            yield FileMapping(start, stop, int(offset, 16), path[0], "w" in permissions)
+            yield FileMapping(start, stop, int(offset, 16), path[0], int(inode))
 
 
 class Usage(NamedTuple):
-    """The resident set: all of it, and the part that no file backs."""
+    """The resident set: all of it, and the part that no file on a disk backs."""
 
     total: int
     anonymous: int
@@ -195,7 +250,7 @@ def memory_usage() -> Usage:
     if not LINUX:
         total = psutil.Process().memory_info().rss
         return Usage(total, total)
-    # Sampled hundreds of times a second, and psutil takes ten times as long.
-    with open("/proc/self/statm", "rb", buffering=0) as statm:
-        total, file_backed = map(int, statm.read(128).split()[1:3])
-    return Usage(total * PAGE, (total - file_backed) * PAGE)
+    # Sampled hundreds of times a second. psutil takes several times as long, and counts shared RAM among the files.
+    with open("/proc/self/status", "rb", buffering=0) as status:
+        total, file_backed = (int(size) << 10 for size in _RESIDENT.findall(status.read(8192)))
+    return Usage(total, total - file_backed)

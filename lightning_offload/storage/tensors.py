@@ -1,49 +1,33 @@
 """Facts about a tensor's memory."""
 
-import sys
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+
+from lightning_offload.compat.torch import is_wrapper, owns_memory, storage_users
+from lightning_offload.planning.sizes import Place
 
 CPU = torch.device("cpu")
-_VERSIONING = torch._C.DispatchKey.ADInplaceOrView
 
 
-class plain_torch:
-    """Run our own tensor code free of whatever the user's code around it has turned on.
+def place_of(device: torch.device) -> Place:
+    return "cpu" if device.type == "cpu" else device.index
 
-    It is entered thousands of times a step, so it undoes only what is on.
-    """
 
-    def __enter__(self) -> None:
-        self._had_grad = torch.is_grad_enabled()
-        self._guards: list[Any] = [torch._C.DisableTorchFunction()]
-        if torch._C._len_torch_dispatch_stack():
-            self._guards.append(_disable_current_modes())
-        if torch.is_inference_mode_enabled():
-            self._guards.append(torch.inference_mode(False))
-        if torch._C._is_any_autocast_enabled():
-            self._guards.append(torch._C._DisableAutocast())
-        if torch._C._are_functorch_transforms_active():
-            self._guards.append(torch._C._DisableFuncTorch())
-        if torch._C._dispatch_tls_is_dispatch_key_excluded(_VERSIONING):
-            # Inside a dispatch mode this is off, and a detached tensor would lose its version counter.
-            self._guards.append(torch._C._SetExcludeDispatchKeyGuard(_VERSIONING, False))
-        for guard in self._guards:
-            guard.__enter__()
-        torch._C._set_grad_enabled(False)
-
-    def __exit__(self, *_: object) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
-        torch._C._set_grad_enabled(self._had_grad)
+def operands(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the tensors among the arguments of a torch function."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from operands(value)
 
 
 def leaves(tensor: Tensor) -> list[Tensor]:
     """Return the tensors that hold the bytes: itself, or the inner ones of a wrapper such as a quantised weight."""
-    if is_traceable_wrapper_subclass(tensor):
+    if is_wrapper(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [leaf for part in inner if isinstance(part, Tensor) for leaf in leaves(part)]
     return [tensor] if has_storage(tensor) and tensor.numel() else []
@@ -52,36 +36,18 @@ def leaves(tensor: Tensor) -> list[Tensor]:
 def has_storage(tensor: Tensor) -> bool:
     """Tell whether a storage, a shape and strides say all there is to say about the values."""
     return (
-        not torch.nn.parameter.is_lazy(tensor)
-        and torch._C._has_storage(tensor)
+        (type(tensor) is Tensor or not (torch.nn.parameter.is_lazy(tensor) or has_own_kernels(tensor)))
+        and owns_memory(tensor)
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
-        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     )
 
 
-def storage_id(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
-
-
-def users(storage: UntypedStorage) -> int:
-    """Count the tensors on a storage, among them views, `.data` aliases and those behind NumPy arrays."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+def has_own_kernels(tensor: Tensor) -> bool:
+    return tensor.__class__.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def is_aliased(tensor: Tensor) -> bool:
-    return users(tensor.untyped_storage()) > 1
-
-
-def is_private(tensor: Tensor) -> bool:
-    """Tell whether this tensor is the only way to its memory: there is no alias, and nobody holds the storage."""
-    return not is_aliased(tensor) and _storage_references(tensor) <= _UNHELD
-
-
-def _storage_references(tensor: Tensor) -> int:
-    return sys.getrefcount(tensor.untyped_storage())
-
-
-_UNHELD = _storage_references(torch.empty(1, device=CPU))
+    return storage_users(tensor.untyped_storage()) > 1
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -129,8 +95,8 @@ def storage_over(buffer: Any) -> UntypedStorage:
     return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
-def bytes_of(storage: UntypedStorage) -> Tensor:
-    return view_of(storage, torch.uint8, (storage.nbytes(),), (1,))
+def flat_over(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
 class Geometry(NamedTuple):

@@ -13,11 +13,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from lightning_offload.engine import guards
 from tests.compatibility.architectures import gpt2
 from tests.compatibility.support import cases, on, regressor, snapshot
 from tests.models import WIDTH, loader
-from tests.parity import Placement, check
+from tests.parity import Placement, check, is_late
 
 LARGE = 513  # A square weight of this width is just over 1 MiB.
 PLACES = [("disk", LARGE), ("disk-callback", 5), ("device", LARGE), ("device-callback", 5)]
@@ -195,7 +194,7 @@ WRITERS = {
 
 def test_updates_are_late_in_these_runs():
     late = []
-    hooks = on(on_train_batch_end=lambda trainer, module: late.append(guards.is_late(module.net.weight)))
+    hooks = on(on_train_batch_end=lambda trainer, module: late.append(is_late(module.net.weight)))
     for where in ("disk", "device"):
         Placement.named(where).offloaded(callbacks=[hooks]).fit(regressor(lambda: nn.Linear(WIDTH, WIDTH))())
         assert late[-1]
@@ -208,9 +207,7 @@ def test_updates_stay_late_until_the_next_forward(placement, precision):
 
     def make():
         module = gpt2()
-        module.model.register_forward_pre_hook(
-            lambda model, _: late.append(list(map(guards.is_late, model.parameters())))
-        )
+        module.model.register_forward_pre_hook(lambda model, _: late.append(list(map(is_late, model.parameters()))))
         return module
 
     placement.offloaded(precision, max_steps=8, limit_val_batches=0, gradient_clip_val=1.0).fit(make())

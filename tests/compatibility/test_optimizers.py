@@ -8,6 +8,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
+from lightning_offload.planning import tuning
 from tests.compatibility.support import cases, regressor, snapshot
 from tests.models import ADAMW, WIDTH, Regressor
 from tests.parity import Placement, check
@@ -112,12 +113,10 @@ def test_fused_and_foreach(where, kind, flag):
 
 @pytest.mark.parametrize("kind", [each for each in CLASSES if each.__name__ not in ("LBFGS", "Muon", "Rprop")])
 def test_every_class_on_a_tensor_of_several_pieces(kind, monkeypatch):
-    from lightning_offload.planning import placement, working
-
     def net():
         return nn.Sequential(nn.Linear(WIDTH, 50_001, bias=False), nn.Linear(50_001, WIDTH, bias=False))
 
-    monkeypatch.setattr(placement, "PACES", (working.Pace(2, 2 << 20),))
+    monkeypatch.setattr(tuning, "CHUNK", 2 << 20)
     check(regressor(net, optimizer=configured(kind, lr=1e-5)), Placement.named("disk"), limit_val_batches=0)
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lightning_offload.engine import replicas
+from lightning_offload.planning import tuning
 from tests import parity
 from tests.distributed import ranks
 from tests.distributed.cases import CASES
@@ -22,7 +22,7 @@ def _train(rank, case, where):
     torch.manual_seed(rank)
     module, flags = CASES[case](where)
     trainer = ranks.trainer(where, **flags)
-    with mock.patch.object(replicas, "BATCH_BYTES", 2 << 20 if case == "large" else 2000):
+    with mock.patch.object(tuning, "REDUCE_BATCH", 2 << 20 if case == "large" else 2000):
         trainer.fit(module)
     if where != "stock":
         meter = trainer.strategy.engine.meter

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_offload import OffloadStrategy
-from lightning_offload.engine import replicas
+from lightning_offload.planning import tuning
 from tests import parity
 from tests.distributed import ranks
 from tests.faults import children
@@ -42,7 +42,7 @@ def _watch_reductions(rank, where):
     module.net[0].register_forward_hook(lambda block, args, output: output.register_hook(reach_first_block) and None)
     begin = LambdaCallback(on_train_batch_start=lambda *args: events.append([]))
     trainer = ranks.trainer(where, accumulate_grad_batches=3, max_epochs=1, limit_val_batches=0, callbacks=[begin])
-    with mock.patch.object(replicas, "BATCH_BYTES", 2000), mock.patch.object(dist, "all_reduce", noting):
+    with mock.patch.object(tuning, "REDUCE_BATCH", 2000), mock.patch.object(dist, "all_reduce", noting):
         trainer.fit(module)
     assert [events[index] for index in (0, 1, 3, 4)] == [["first block"]] * 4
     for last in (events[2], events[5]):
@@ -101,7 +101,7 @@ def _lose_a_rank(rank, victim):
 
     module.net[1].register_forward_hook(arm)
     children.send_output_to(f"{rank}.log")
-    with mock.patch.object(replicas, "BATCH_BYTES", 2000):
+    with mock.patch.object(tuning, "REDUCE_BATCH", 2000):
         ranks.trainer("disk").fit(module)
 
 

@@ -151,4 +151,4 @@ def test_when_all_fits_the_engine_steps_aside(accelerated):
 
     trainer, _ = check(Watchful, Placement(accelerated), offloads=False, tolerance=0, gradient_clip_val=0.1)
     engine = engine_of(trainer)
-    assert not engine.plan.offloads and not engine.host.disk.folder.exists()
+    assert not engine.plan.offloads and not engine.folder.exists()

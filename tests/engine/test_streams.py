@@ -5,8 +5,8 @@ from functools import partial
 
 import lightning as L
 import pytest
-
 from lightning_offload.storage.link import Link, Transfer
+
 from tests import parity, sim
 from tests.models import Regressor, loader, stack
 from tests.parity import Placement, check

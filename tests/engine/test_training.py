@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from lightning_offload.planning import tuning
 from tests.models import Regressor, loader, stack
 from tests.parity import Placement, assert_close, check, outcome
 
@@ -40,9 +41,7 @@ def test_an_accelerator_over_the_disk(precision):
 @pytest.mark.parametrize("flags", [{}, {"accumulate_grad_batches": 2}, {"precision": "bf16-mixed"}], ids=str)
 def test_tensors_of_several_pieces(where, flags, monkeypatch):
     """These are large enough for direct I/O, and end in a piece that is no whole number of pages."""
-    from lightning_offload.planning import placement, working
-
-    monkeypatch.setattr(placement, "PACES", (working.Pace(2, 2 << 20),))
+    monkeypatch.setattr(tuning, "CHUNK", 2 << 20)
     make = partial(Regressor, partial(stack, 2, 301, hidden=4001), data=partial(loader, width=301))
     check(
         make, Placement.named(where), gradient_clip_val=0.1, tolerance=1e-3 if "precision" in flags else 2e-5, **flags

@@ -36,7 +36,7 @@ def test_malformed_size(where, size):
 def test_budget_as_people_type_it(where):
     trainer = workload.offloaded(where, {"max_memory": {"CPU": " 100 gb"}})
     workload.assert_trains(trainer)
-    assert parity.engine_of(trainer).governor.budgets["cpu"] == 100 * 10**9
+    assert parity.engine_of(trainer).budgets["cpu"] == 100 * 10**9
 
 
 def test_map_that_names_no_module(where):
@@ -58,7 +58,7 @@ def _train_on_the_smallest(where, place, **options):
 def _smallest_ram(where):
     workload.history()
     trainer, budget = _train_on_the_smallest(where, "cpu", device_map="auto")
-    assert parity.engine_of(trainer).governor.peaks["cpu"] <= budget
+    assert parity.engine_of(trainer).peaks()["cpu"] <= budget
 
 
 def test_the_ram_budget_that_the_error_names_works(where):

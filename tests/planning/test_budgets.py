@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from lightning_offload.storage import budgets
+from lightning_offload.planning import budgets
 
 V2 = {
     "proc/self/cgroup": "0::/pod/job\n",

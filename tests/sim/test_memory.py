@@ -43,8 +43,8 @@ def test_the_tests_peak_survives_a_reset_through_torch():
     base = torch.accelerator.memory_allocated(1)
     block(8 * KIB, "sim:1")
     assert torch.accelerator.max_memory_allocated(1) == torch.accelerator.max_memory_reserved(1) == base + 8 * KIB
-    torch.accelerator.reset_peak_memory_stats(1)
     torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats(1)
     assert torch.accelerator.max_memory_allocated(1) == torch.accelerator.memory_reserved(1) == base
     assert sim.peak(1) == base + 8 * KIB
     sim.reset()

@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning_offload.storage.arena import Arena
 
 from lightning_offload.storage import mapped, system
-from lightning_offload.storage.arena import Arena
 from lightning_offload.storage.host import Host, home_of, is_borrowed
 from lightning_offload.storage.pool import Pool
 from lightning_offload.storage.tensors import bytes_of, is_private, plain_torch, storage_id

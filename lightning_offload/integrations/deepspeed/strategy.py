@@ -39,9 +39,9 @@ from lightning_offload.integrations.deepspeed.nvme_resume import load_nvme_check
 from lightning_offload.integrations.deepspeed.precision import EnginePrecision, engine_precision
 from lightning_offload.integrations.deepspeed.schedulers import point_at
 from lightning_offload.integrations.trainer.import_name import repr_with_remedy
+from lightning_offload.planning.budgets import default_budgets
 from lightning_offload.planning.sizes import Place, parse_max_memory
 from lightning_offload.shadow import shadow
-from lightning_offload.storage.budgets import default_budgets
 
 # The subfolder that the parent class has DeepSpeed write.
 _TAG = "checkpoint"

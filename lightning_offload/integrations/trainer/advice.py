@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lightning_offload.engine.settings import Settings
+from lightning_offload.engine import Settings
 from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import Place, format_size
 

@@ -1,16 +1,29 @@
 """Offloading as a callback, for a Trainer that keeps its stock strategy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from torch import Tensor
 
-from lightning_offload.engine.engine import Engine
-from lightning_offload.engine.settings import Settings
-from lightning_offload.integrations.trainer.attachment import Attachment
+from lightning_offload.engine import Engine, Settings
 from lightning_offload.integrations.trainer.import_name import require_lightning
-from lightning_offload.planning.placement import Plan
+from lightning_offload.integrations.trainer.run import Run
+from lightning_offload.integrations.trainer.strategy import OffloadStrategy
+from lightning_offload.planning.result import Plan
+from lightning_offload.shadow import shadow
+
+# The strategy's methods that would move or touch every parameter, and the method of `Run` that takes each one's place.
+_PATCHED = {
+    **{name: name for name in ("tensor_init_context", "load_model_state_dict", "setup", "load_optimizer_state_dict")},
+    **{name: name for name in ("training_step", "optimizer_step", "save_checkpoint")},
+    **dict.fromkeys(("validation_step", "test_step", "predict_step"), "evaluation_step"),
+    **dict.fromkeys(("lightning_module_state_dict", "optimizer_state"), "state_dict"),
+}
 
 
 class OffloadCallback(Callback):
@@ -40,6 +53,7 @@ class OffloadCallback(Callback):
     ) -> None:
         self._settings = Settings.parse(device_map, max_memory, offload_folder, no_split_module_classes, activations)
         self.engine: Engine | None = None
+        self._run: Run | None = None
 
     @property
     def plan(self) -> Plan | None:
@@ -49,7 +63,7 @@ class OffloadCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_lightning(self, trainer)
         strategy = trainer.strategy
-        if "model_to_device" in vars(strategy):
+        if "model_to_device" in vars(strategy) or isinstance(strategy, OffloadStrategy):
             raise ValueError(
                 "This Trainer offloads already. Use either OffloadStrategy or one OffloadCallback, not both."
             )
@@ -60,10 +74,41 @@ class OffloadCallback(Callback):
             )
         device = strategy.root_device
         indices = [] if device.type == "cpu" else [device.index]
-        # The attachment undoes itself in the strategy's teardown, which Lightning runs after an exception too.
-        attachment = Attachment(trainer, self._settings.for_replica(indices, indices), [device])
-        self.engine = attachment.engine
-        attachment.before_setup_hooks()
+        self._run = Run(trainer, self._settings.for_replica(indices, indices), [device])
+        self.engine = self._run.engine
+        self._patch(strategy, self._run)
+        self._run.before_setup_hooks()
+
+    def _patch(self, strategy: Strategy, run: Run) -> None:
+        """Shadow methods on the instances alone, until the teardown that Lightning runs after an exception too."""
+        patches, plugin = ExitStack(), strategy.precision_plugin
+        if isinstance(vars(strategy).get("save_checkpoint"), _Refusal):
+            del strategy.save_checkpoint
+
+        def backward(stock: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            with run.engine.backward(loss):
+                stock(loss, *args, **kwargs)
+
+        def teardown(stock: Callable[[], None]) -> None:
+            self._run = None
+            with patches:
+                run.teardown(stock)
+            if run.engine.failure is not None:
+                vars(strategy)["save_checkpoint"] = _Refusal(run.save_checkpoint, strategy.save_checkpoint)
+
+        wrappers = {name: getattr(run, method) for name, method in _PATCHED.items()} | {"teardown": teardown}
+        for name, wrapper in wrappers.items():
+            patches.enter_context(shadow(strategy, name, partial(wrapper, getattr(strategy, name))))
+        patches.enter_context(shadow(strategy, "model_to_device", lambda: None))
+        patches.enter_context(shadow(plugin, "backward", partial(backward, plugin.backward)))
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        if self._run is not None:
+            self._run.on_train_batch_end()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "engine": None}
+        return {**vars(self), "engine": None, "_run": None}
+
+
+class _Refusal(partial[None]):
+    """Stays on the strategy after a run that has left the model's state incomplete."""

@@ -48,6 +48,13 @@ class GradientFlush(Callback):
         self._run.close()
 
 
+def flush(bucket: AsyncGradientBucket, module: LightningModule) -> None:
+    if len(bucket):
+        # An optimizer may also train tensors that the module has not registered.
+        groups = (group["params"] for optimizer in module.trainer.optimizers for group in optimizer.param_groups)
+        bucket.synchronize(chain(module.parameters(), *groups), module)
+
+
 @contextmanager
 def flushing(bucket: AsyncGradientBucket, plugin: Precision) -> Iterator[None]:
     """Flush `bucket` after every backward that goes through `plugin`, and discard what is left on exit.
@@ -76,10 +83,7 @@ class _FlushFirst:
 
     def __call__(self, tensor: Tensor, module: LightningModule) -> Tensor:
         for bucket in self.buckets:
-            if len(bucket):
-                # An optimizer may also train tensors that the module has not registered.
-                groups = (group["params"] for opt in module.trainer.optimizers for group in opt.param_groups)
-                bucket.synchronize(chain(module.parameters(), *groups), module)
+            flush(bucket, module)
         return self._post_backward(tensor, module)
 
     def remove(self, bucket: AsyncGradientBucket) -> None:

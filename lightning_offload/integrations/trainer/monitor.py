@@ -13,12 +13,13 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_offload.engine.engine import Engine
+from lightning_offload.compat.lightning import logged_step, should_log
+from lightning_offload.compat.torch import plain_torch, scale_on_device
+from lightning_offload.engine import Engine
 from lightning_offload.integrations.trainer.advice import summarize
 from lightning_offload.integrations.trainer.import_name import require_lightning
 from lightning_offload.integrations.trainer.precision import OffloadPrecision
 from lightning_offload.planning.sizes import Place
-from lightning_offload.storage.tensors import plain_torch
 
 _BYTES = ("disk_read", "disk_written", "to_device", "to_host")
 _METERED_SECONDS = ("disk_stall", "link_stall", "optimizer", "recompute")
@@ -58,11 +59,10 @@ class OffloadMonitor(Callback):
         if not (run := self._run):
             return
         run.ledger.book(in_batch=True)
-        if run.count_step(trainer.global_step) and trainer.loggers and trainer._logger_connector.should_update_logs:
+        if run.count_step(trainer.global_step) and trainer.loggers and should_log(trainer):
             metrics = run.metrics(*run.reduce(since_last=True))
             for logger in trainer.loggers if trainer.is_global_zero else ():
-                # The step that Lightning gives the module's own metrics.
-                logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+                logger.log_metrics(metrics, step=logged_step(trainer))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:
@@ -101,10 +101,10 @@ class _Run:
     """What the monitor knows of one fit."""
 
     def __init__(self, trainer: Trainer, engine: Engine) -> None:
-        self.engine, self.ledger, self.scale = engine, _Ledger(engine), _LossScale(trainer, engine)
+        self.engine, self.ledger, self.scale = engine, _Ledger(engine), _LossScale(trainer)
         self.steps, self._global_step = 0, trainer.global_step
         self._logged_steps, self._logged_totals = 0, self.ledger.totals.copy()
-        self._ranks = _AcrossRanks(len(_BYTES), len(_SECONDS) + len(engine.governor.gauges), trainer.world_size > 1)
+        self._ranks = _AcrossRanks(len(_BYTES), len(_SECONDS) + len(engine.peaks()), trainer.world_size > 1)
 
     def count_step(self, global_step: int) -> bool:
         """Tell whether the batch that just ended stepped an optimizer."""
@@ -116,17 +116,14 @@ class _Run:
 
     def reduce(self, since_last: bool) -> tuple[dict[str, float], dict[Place, int]]:
         """Return the means per step and the peaks, over all ranks. Every rank must call this."""
-        totals, steps, governor = self.ledger.totals, self.steps, self.engine.governor
+        totals, steps, peaks = self.ledger.totals, self.steps, self.engine.peaks()
         if since_last:
             totals, steps = totals - self._logged_totals, steps - self._logged_steps
             self._logged_totals, self._logged_steps = self.ledger.totals.copy(), self.steps
-        for place in governor.gauges:
-            governor.peak(place, self.engine.parts.window)
         means = (totals / steps).tolist()
-        peaks = [governor.peaks[place] for place in governor.gauges]
-        moved, largest = self._ranks.reduce(means[: len(_BYTES)], means[len(_BYTES) :] + peaks)
+        moved, largest = self._ranks.reduce(means[: len(_BYTES)], means[len(_BYTES) :] + list(peaks.values()))
         per_step = dict(zip((*_BYTES, *_SECONDS), moved + largest, strict=False))
-        return per_step, dict(zip(governor.gauges, map(int, largest[len(_SECONDS) :]), strict=True))
+        return per_step, dict(zip(peaks, map(int, largest[len(_SECONDS) :]), strict=True))
 
     def metrics(self, per_step: dict[str, float], peaks: dict[Place, int]) -> dict[str, float]:
         metrics = {f"{name}_gib": per_step[name] / _GIB for name in _BYTES}
@@ -135,7 +132,7 @@ class _Run:
             name = "cpu" if place == "cpu" else f"device_{place}"
             metrics |= {
                 f"{name}_peak_gib": peak / _GIB,
-                f"{name}_budget_gib": self.engine.governor.budgets[place] / _GIB,
+                f"{name}_budget_gib": self.engine.budgets[place] / _GIB,
             }
         return {f"offload/{name}": value for name, value in (metrics | self.scale.metrics()).items()}
 
@@ -144,7 +141,7 @@ class _Ledger:
     """Totals of `_BYTES` and `_SECONDS` over the stretches of a fit that are training."""
 
     def __init__(self, engine: Engine) -> None:
-        self._meter = engine.host.meter
+        self._meter = engine.meter
         self.totals = np.zeros(len(_BYTES) + len(_SECONDS))
         self.skip()
 
@@ -190,8 +187,8 @@ class _AcrossRanks(Metric):
 class _LossScale:
     """Follows the loss scale without waiting for a device."""
 
-    def __init__(self, trainer: Trainer, engine: Engine) -> None:
-        self._plugin, self._pinned = trainer.precision_plugin, engine.host.buffers
+    def __init__(self, trainer: Trainer) -> None:
+        self._plugin = trainer.precision_plugin
         scaler = getattr(self._plugin, "scaler", None)
         self._stock = scaler if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled() else None
         self._scale, self._skipped = self._stock.get_scale() if self._stock else 1.0, 0
@@ -199,9 +196,9 @@ class _LossScale:
 
     def note(self) -> None:
         """After a step. torch's scaler keeps its scale on the device, and lowers it exactly when it skips."""
-        if self._stock and (scale := self._stock._get_scale_async()) is not None:
+        if self._stock and (scale := scale_on_device(self._stock)) is not None:
             with plain_torch():
-                copy = self._pinned.take(scale).copy_(scale, non_blocking=True)
+                copy = torch.empty((), device="cpu", pin_memory=not scale.is_cpu).copy_(scale, non_blocking=True)
             event = None if scale.is_cpu else torch.accelerator.current_stream(scale.device).record_event()
             self._copies.append((copy, event))
             self.collect(wait=False)

@@ -11,7 +11,8 @@ from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from lightning_offload.gradient_math import GradientMath
+from lightning_offload.compat.lightning import before_optimizer_step
+from lightning_offload.integrations.trainer.clipping import ClipsThroughEngine, with_clipping_through_engine
 from lightning_offload.integrations.trainer.import_name import repr_with_remedy
 from lightning_offload.scaler import BaseGradScaler, DynamicGradScaler, OverflowStreak
 
@@ -26,7 +27,7 @@ _STOCK_SETTINGS: dict[str, Any] = {"growth_factor": 2.0, "backoff_factor": 0.5, 
 # the gradients that no step has used yet to the scale that it is about to add to them.
 
 
-class OffloadPrecision(MixedPrecision):
+class OffloadPrecision(ClipsThroughEngine, MixedPrecision):
     """Automatic mixed precision on any accelerator, with a choice of loss scaler.
 
     Args:
@@ -54,8 +55,6 @@ class OffloadPrecision(MixedPrecision):
         self.precision = precision
         self.scaler = DynamicGradScaler() if scaler is None and precision == "16-mixed" else scaler
         self.device = "cpu"
-        # The only way to the gradients. The engine puts its own here, since reading an offloaded `.grad` is costly.
-        self.gradients = GradientMath()
         self.skipped_steps = 0
         # See Note [Which scale a gradient has].
         self._grad_scale = 1.0
@@ -94,7 +93,7 @@ class OffloadPrecision(MixedPrecision):
         loss = closure()
         params = list(self.main_params(optimizer))
         self._unscale(params)
-        self._after_closure(model, optimizer)
+        before_optimizer_step(self, model, optimizer)
         self._used.update(params)
         if loss is None and model.automatic_optimization:
             return None
@@ -118,12 +117,6 @@ class OffloadPrecision(MixedPrecision):
             self._unscale(list(self.main_params(optimizer)))
         # Fused optimizers get unscaled gradients like any other, so MixedPrecision's refusal does not apply.
         Precision.clip_gradients(self, optimizer, clip_val, gradient_clip_algorithm)
-
-    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
-        self.gradients.clip_norm(list(self.main_params(optimizer)), clip_val)
-
-    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: int | float) -> None:
-        self.gradients.clamp(list(self.main_params(optimizer)), clip_val)
 
     def state_dict(self) -> dict[str, Any]:
         if self.scaler is None:
@@ -190,9 +183,9 @@ class _StockScaler(DynamicGradScaler):
 
 
 def upgrade(plugin: Precision) -> Precision:
-    """Return the OffloadPrecision that trains as a stock MixedPrecision does, and any other plugin unchanged."""
+    """Return the plugin of ours that trains as one of Lightning's does, and any other unchanged."""
     if type(plugin) is not MixedPrecision:
-        return plugin
+        return with_clipping_through_engine(plugin)
     scaler = None
     if plugin.scaler is not None:
         if type(plugin.scaler) is not torch.amp.GradScaler:

@@ -1,31 +1,29 @@
 """The processes of a data-parallel run: how many, on which devices, and their collectives."""
 
-import atexit
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.distributed import (
-    _destroy_dist_connection,
-    _init_dist_connection,
-    _sync_ddp_if_available,
-)
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch import Tensor
 
-from lightning_offload.storage.tensors import CPU
+from lightning_offload.compat import lightning as compat
+
+CPU = torch.device("cpu")
 
 
 class ReplicaStrategy(ParallelStrategy):
     """One process for each replica of the model, where a replica may span several devices."""
 
-    def __init__(self, devices_per_replica: int | None) -> None:
+    def __init__(self, devices_per_replica: int | None, timeout: timedelta) -> None:
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            raise ValueError(f"timeout must be a positive datetime.timedelta, but it is {timeout!r}.")
         if devices_per_replica is not None and (type(devices_per_replica) is not int or devices_per_replica < 1):
             raise ValueError(f"devices_per_replica must be a positive whole number, but it is {devices_per_replica!r}.")
         super().__init__()
-        self._devices_per_replica = devices_per_replica
+        self._devices_per_replica, self._timeout = devices_per_replica, timeout
         self.num_nodes = 1
 
     @property
@@ -84,8 +82,7 @@ class ReplicaStrategy(ParallelStrategy):
 
     def _configure_launcher(self) -> None:
         if self.is_distributed:
-            assert self.cluster_environment is not None
-            self._launcher = _SubprocessScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+            compat.use_subprocess_launcher(self, self.num_processes, self.num_nodes)
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -94,10 +91,10 @@ class ReplicaStrategy(ParallelStrategy):
             reset_seed()
             self.set_world_ranks()
             device = self.collective_device
-            _init_dist_connection(self.cluster_environment, self._backend, device_id=None if device == CPU else device)
-            # gloo's threads abort the process if they outlive the interpreter. Lightning sees to NCCL's alone.
-            atexit.unregister(_destroy_dist_connection)
-            atexit.register(_destroy_dist_connection)
+            device_id = None if device == CPU else device
+            compat.init_process_group(
+                self.cluster_environment, self._backend, device_id=device_id, timeout=self._timeout
+            )
 
     def barrier(self, name: str | None = None) -> None:
         if self._connected:
@@ -112,7 +109,7 @@ class ReplicaStrategy(ParallelStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not self._connected or not isinstance(tensor, Tensor):
             return tensor
-        return _sync_ddp_if_available(tensor.to(self.collective_device), group, reduce_op).to(tensor.device)
+        return compat.all_reduce(tensor.to(self.collective_device), group, reduce_op).to(tensor.device)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not self._connected:

@@ -1,31 +1,33 @@
 """The one line: `Trainer(strategy=OffloadStrategy())`."""
 
-import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Trainer
+import torch
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
+from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_offload.bucket import AsyncGradientBucket
-from lightning_offload.engine.engine import Engine
-from lightning_offload.engine.replicas import Replicas
-from lightning_offload.engine.settings import Settings
+from lightning_offload.compat.lightning import layer_sync
+from lightning_offload.engine import Engine, Settings
 from lightning_offload.integrations.trainer import building, progress
-from lightning_offload.integrations.trainer.attachment import Attachment, default_folder, shows_progress
-from lightning_offload.integrations.trainer.flush import flushing
+from lightning_offload.integrations.trainer.flush import flush
 from lightning_offload.integrations.trainer.import_name import repr_with_remedy
 from lightning_offload.integrations.trainer.precision import upgrade
 from lightning_offload.integrations.trainer.processes import ReplicaStrategy
-from lightning_offload.planning.placement import Plan
+from lightning_offload.integrations.trainer.run import Run, default_folder
+from lightning_offload.planning.result import Plan
 from lightning_offload.shadow import shadow
-from lightning_offload.storage.tensors import CPU
 
 if TYPE_CHECKING:
     from lightning_offload.integrations.deepspeed.bridge import ConfigBridge
@@ -47,6 +49,7 @@ class OffloadStrategy(ReplicaStrategy):
         activations: What becomes of the tensors saved for backward: "keep", "offload", "recompute", or "auto" for
             whichever the budgets call for.
         deepspeed_config: A DeepSpeed config to follow, as a path or a dict. DeepSpeed itself is not needed.
+        timeout: How long a rank waits for the others, as it must while rank 0 saves a checkpoint.
     """
 
     strategy_name = "offload"
@@ -61,8 +64,9 @@ class OffloadStrategy(ReplicaStrategy):
         devices_per_replica: int | None = None,
         activations: str = "auto",
         deepspeed_config: dict[str, Any] | str | Path | None = None,
+        timeout: timedelta = timedelta(hours=2),
     ) -> None:
-        super().__init__(devices_per_replica)
+        super().__init__(devices_per_replica, timeout)
         self._settings = Settings.parse(device_map, max_memory, offload_folder, no_split_module_classes, activations)
         self._bridge: ConfigBridge | None = None
         if deepspeed_config is not None:
@@ -73,9 +77,8 @@ class OffloadStrategy(ReplicaStrategy):
         #: Gradients that the model's own backward functions push here are collected as each backward ends.
         self.bucket = AsyncGradientBucket()
         self.engine: Engine | None = None
-        self._attachment: Attachment | None = None
-        self._replicas: Replicas | None = None
-        self._run = ExitStack()
+        self._run: Run | None = None
+        self._cleanup = ExitStack()
         self._syncs_gradients = self._buffers_due = True
 
     @property
@@ -90,7 +93,7 @@ class OffloadStrategy(ReplicaStrategy):
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
         # Here and not in the constructor, where a plugin would silently override Trainer(precision=...).
-        self._precision_plugin = plugin and upgrade(plugin)
+        Strategy.precision_plugin.fset(self, plugin and upgrade(plugin))  # type: ignore[attr-defined]
 
     def _own_settings(self) -> Settings:
         own, first = (
@@ -98,7 +101,10 @@ class OffloadStrategy(ReplicaStrategy):
         )
         return self._settings.for_replica(own, first)
 
-    # Setting up. What concerns offloading itself is the attachment's.
+    def _through_run(self, method: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return stock(*args, **kwargs) if self._run is None else getattr(self._run, method)(stock, *args, **kwargs)
+
+    # Setting up
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -107,33 +113,48 @@ class OffloadStrategy(ReplicaStrategy):
         if self._bridge is not None:
             self.precision_plugin = self._bridge.precision(self.precision_plugin)
             self._bridge.configure(trainer)
-        self._run.enter_context(flushing(self.bucket, self.precision_plugin))
-        self._attachment = Attachment(trainer, self._own_settings(), self.replicas[self.local_rank], self.num_processes)
-        self.engine = self._attachment.engine
-        self._replicas = None
-        if self.is_distributed:
-            self.engine.reduces_gradients = True
-            self._replicas = Replicas(self.engine.parts, self.engine.host, self.collective_device)
+        self._run = Run(trainer, self._own_settings(), self.replicas[self.local_rank], self.num_processes)
+        self.engine = self._run.engine
+        callbacks, listener = trainer.callbacks, _BatchEnd(self._run)  # type: ignore[attr-defined]
+        callbacks.insert(0, listener)
+        self._cleanup.callback(_remove_callback, trainer, listener)
+        self._cleanup.callback(self.bucket.clear)
 
     def barrier(self, name: str | None = None) -> None:
         super().barrier(name)
         # Lightning calls nothing else of a strategy between setting the module's device and the setup hooks.
-        if name == "pre_setup" and self._attachment is not None:
-            self._attachment.before_setup_hooks()
+        if name == "pre_setup" and self._run is not None:
+            self._run.before_setup_hooks()
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        if self._run is not None:
+            with self._run.tensor_init_context(None, empty_init):
+                yield
+            return
+        # This is `trainer.init_module()`, which comes before any run. A strategy has no link to its Trainer yet.
+        show, cpu = getattr(rank_zero_only, "rank", 0) == 0, torch.device("cpu")
+        track = partial(progress.track, enabled=show)
+        engine = Engine(self._own_settings(), [cpu], default_folder(None), track, self.num_processes)
+        with closing(engine), building.building(engine, self.precision_plugin, empty_init, show):
+            yield
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._through_run("load_model_state_dict", super().load_model_state_dict, checkpoint, strict)
+
+    def setup(self, trainer: Trainer) -> None:
+        self._through_run("setup", super().setup, trainer)
 
     def model_to_device(self) -> None:
         """Do nothing: the plan decides where each tensor goes."""
 
     def _setup_model(self, model: Any) -> Any:
-        if self._replicas is not None:
+        if self.is_distributed:
             assert self.lightning_module is not None and self.engine is not None
-            if self._layer_sync and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
-                model = self._layer_sync.apply(model)
-                self._run.callback(self._layer_sync.revert, model)
-            self._replicas.require_same_model(model)
-            with self.engine.watching():
-                self.engine.find_mapped_weights(model)
-                self._replicas.broadcast([*model.parameters(), *model.buffers()])
+            if (sync := layer_sync(self)) and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
+                model = sync.apply(model)
+                self._cleanup.callback(sync.revert, model)
+            self.engine.replicate(model, self.collective_device)
         return model
 
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -143,15 +164,8 @@ class OffloadStrategy(ReplicaStrategy):
                 trainer, self.optimizers, self.lr_scheduler_configs
             )
 
-    @contextmanager
-    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Serve `trainer.init_module()`, which comes before any run."""
-        trainer = _calling_trainer()
-        show = trainer is not None and shows_progress(trainer)
-        folder = default_folder(None if trainer is None else trainer.default_root_dir)
-        engine = Engine(self._own_settings(), [CPU], folder, partial(progress.track, enabled=show), self.num_processes)
-        with closing(engine), building.building(engine, self.precision_plugin, empty_init, show):
-            yield
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._through_run("load_optimizer_state_dict", super().load_optimizer_state_dict, checkpoint)
 
     # Running
 
@@ -165,48 +179,83 @@ class OffloadStrategy(ReplicaStrategy):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._sync_buffers(training=True)
-        return super().training_step(*args, **kwargs)
+        return self._through_run("training_step", super().training_step, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         self._sync_buffers(training=False)
-        return super().validation_step(*args, **kwargs)
+        return self._through_run("evaluation_step", super().validation_step, *args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_run("evaluation_step", super().test_step, *args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_run("evaluation_step", super().predict_step, *args, **kwargs)
 
     def _sync_buffers(self, training: bool) -> None:
         """Take rank 0's buffers when DistributedDataParallel would: in the step after one that reduced gradients."""
-        module = self.lightning_module
-        if self._replicas is not None and module is not None and module.trainer.state.fn == TrainerFn.FITTING:
+        module, replicas = self.lightning_module, self.engine and self.engine.replicas
+        if replicas is not None and module is not None and module.trainer.state.fn == TrainerFn.FITTING:
             if self._buffers_due:
-                self._replicas.broadcast(list(module.buffers()))
+                replicas.broadcast(list(module.buffers()))
             self._buffers_due = training and self._syncs_gradients and module.automatic_optimization
 
-    def setup_precision_plugin(self) -> None:
-        super().setup_precision_plugin()
-        if self._replicas is not None:
-            plugin = self.precision_plugin
-            self._run.enter_context(shadow(plugin, "backward", partial(self._average, plugin.backward)))
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        """As `Strategy.backward`, but gradients are whole before `post_backward` calls the user's hooks."""
+        module, plugin = self.lightning_module, self.precision_plugin
+        assert module is not None and self.engine is not None
+        self.pre_backward(closure_loss)
+        loss = plugin.pre_backward(closure_loss, module)
+        with self.engine.backward(
+            loss, list(module.parameters()) if self.is_distributed and self._syncs_gradients else ()
+        ):
+            plugin.backward(loss, module, optimizer, *args, **kwargs)
+        flush(self.bucket, module)
+        loss = plugin.post_backward(loss, module)
+        self.post_backward(loss)
+        return loss
 
-    def _average(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        assert self._replicas is not None and self.lightning_module is not None
-        params = list(self.lightning_module.parameters())
-        with self._replicas.averaging(params) if self._syncs_gradients else nullcontext():
-            backward(*args, **kwargs)
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_run("optimizer_step", super().optimizer_step, *args, **kwargs)
+
+    # Saving and ending
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._through_run("state_dict", super().lightning_module_state_dict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return self._through_run("state_dict", super().optimizer_state, optimizer)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._run is None and self.engine is not None and self.engine.failure is not None:
+            raise self.engine.failure
+        self._through_run("save_checkpoint", super().save_checkpoint, *args, **kwargs)
 
     def teardown(self) -> None:
-        self._attachment = self._replicas = None
         self._buffers_due = True
-        with self._run:
-            super().teardown()
+        with self._cleanup:
+            self._cleanup.callback(setattr, self, "_run", None)
+            self._through_run("teardown", super().teardown)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"engine": None}
+        return super().__getstate__() | {"engine": None, "_run": None, "_cleanup": ExitStack()}
 
 
-def _calling_trainer() -> Trainer | None:
-    """Return the Trainer whose `init_module` is being entered. A strategy has no link to it yet."""
-    frames = (
-        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "init_module"
-    )
-    return next((owner for owner in frames if isinstance(owner, Trainer)), None)
+class _BatchEnd(Callback):
+    """Lightning tells a strategy when a training batch starts, but not when it ends."""
+
+    def __init__(self, run: Run | None) -> None:
+        self._run = run
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        if self._run is not None:
+            self._run.on_train_batch_end()
+
+    def __reduce__(self) -> tuple[type, tuple[None]]:
+        return type(self), (None,)
+
+
+def _remove_callback(trainer: Any, callback: Callback) -> None:
+    trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
 
 
 def _follow(bridge: "ConfigBridge", settings: Settings) -> Settings:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_offload import OffloadMonitor, plan
-from lightning_offload.engine.settings import Settings
+from lightning_offload.engine import Settings
 from lightning_offload.integrations.trainer import advice
 from lightning_offload.storage.meter import labelled
 from tests import parity, sim
@@ -29,7 +29,7 @@ def rows(trainer):
 
 class Metered(Regressor):
     def on_train_start(self):
-        self.seen.append(dict(vars(parity.engine_of(self.trainer).host.meter)))
+        self.seen.append(dict(vars(parity.engine_of(self.trainer).meter)))
 
     def on_train_batch_end(self, *args):
         self.on_train_start()

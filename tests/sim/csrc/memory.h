@@ -56,6 +56,9 @@ class Usage {
     });
   }
 
+  // Without the caching allocator memory never fragments, but still stays reserved until the cache is emptied.
+  int64_t high_water = 0;
+
   void recount() {
     int64_t held = cached;
     for (const Deferred& entry : deferred) held += entry.allocation.size;
@@ -64,7 +67,8 @@ class Usage {
     };
     set(stats.allocated_bytes[0], uncached + unscaled(cached));
     set(stats.active_bytes[0], uncached + unscaled(held));
-    set(stats.reserved_bytes[0], uncached + unscaled(cache ? cache->reserved : 0));
+    high_water = cache ? uncached : std::max(high_water, uncached);
+    set(stats.reserved_bytes[0], high_water + unscaled(cache ? cache->reserved : 0));
     peak = std::max(peak, allocated());
     peak_reserved = std::max(peak_reserved, reserved());
   }
@@ -112,7 +116,8 @@ class Usage {
 
   // It waits for the uses of deferred blocks, and cudaFree waits for the whole device.
   void empty_cache(int device) {
-    if (!cache) return;
+    high_water = 0;
+    if (!cache) return recount();
     int64_t before = cache->reserved;
     cache->release();
     if (cache->reserved < before || !deferred.empty()) timeline.synchronize_device(device);

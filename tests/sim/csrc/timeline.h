@@ -12,6 +12,12 @@
 #include "history.h"
 #include "ledger.h"
 
+extern "C" {
+int PyGILState_Check();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void* state);
+}
+
 namespace sim {
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
@@ -155,7 +161,19 @@ inline Timeline& timeline = *new Timeline;  // Never destroyed: tensors outlive 
 // Guards all of the simulator's state. Finished copies are dropped after unlocking, because freeing a host tensor
 // can take the GIL, whose holder may be waiting for this lock.
 struct Lock : Untimed {
-  Lock() { timeline.mutex.lock(); }
+  // Even a new reference to a tensor can take the GIL, so nobody waits for this lock while holding that.
+  Lock() {
+    while (!timeline.mutex.try_lock()) {
+      if (!PyGILState_Check()) {
+        timeline.mutex.lock();
+        return;
+      }
+      void* state = PyEval_SaveThread();
+      timeline.mutex.lock();
+      timeline.mutex.unlock();
+      PyEval_RestoreThread(state);
+    }
+  }
   ~Lock() {
     std::list<Copy> finished;
     finished.swap(timeline.retired);

@@ -1,0 +1,262 @@
+"""Decide, block by block, what becomes of the tensors that autograd saves: kept, recomputed or offloaded."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from lightning_offload.activations.offload import Entry, Ledger, Stash
+from lightning_offload.activations.recording import Recorder
+from lightning_offload.activations.saved import Saved, SavedWeight
+from lightning_offload.compat import torch as compat
+from lightning_offload.planning import tuning
+from lightning_offload.planning.sizes import Place
+from lightning_offload.runtime import guards
+from lightning_offload.runtime.access import Access
+from lightning_offload.runtime.blocks import Block
+from lightning_offload.runtime.device import Device
+from lightning_offload.runtime.param_group import Slot
+from lightning_offload.runtime.prefetch import Prefetcher
+from lightning_offload.runtime.settings import Policy
+from lightning_offload.runtime.stand_ins import Origin, origin_of
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.pool import Pool
+from lightning_offload.storage.tensors import Geometry, has_storage, leaves, place_of
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a block."""
+
+    block: Block
+    previous: "ref[Call] | None"
+    outer: tuple[Callable[..., Any], Callable[..., Any]] | None  # The user's own hooks, such as a checkpoint's.
+    stashes: list[ref[Stash]] = field(default_factory=list)
+    nbytes: int = 0
+    uses_weights: bool = False  # In backward. An embedding, for one, doesn't.
+    unpacking: bool = False
+
+    def live_stashes(self) -> list[Stash]:
+        return [stash for reference in self.stashes if (stash := reference()) is not None]
+
+
+class Activations:
+    """`kept` counts the saved bytes that are in memory, and `needed` those that would be if all were kept."""
+
+    def __init__(self, policy: Policy, host: Host, prefetchers: Mapping[Device, Prefetcher]) -> None:
+        self.policy, self._host, self._prefetchers = policy, host, prefetchers
+        self._devices = {device.device: device for device in prefetchers}
+        self._lock = threading.RLock()
+        self.allowance: dict[Place, int] = {}
+        self.kept, self.needed = Ledger(), Ledger()
+        self.largest: Counter[Place] = Counter()
+        self._sizes: dict[Block, int] = {}
+        self._disk = Pool(lambda nbytes: host.disk.allocate(nbytes).storage())
+        self._stashes: WeakValueDictionary[int, Stash] = WeakValueDictionary()  # By storage, while it is in place.
+        self._oldest_first: WeakKeyDictionary[Stash, None] = WeakKeyDictionary()
+        self._leaving: list[ref[Stash]] = []
+        self._state: dict[int, Tensor] = {}
+        self._last: ref[Call] | None = None
+        self.recorder = Recorder(host.meter, self._stash, self._owner_of)
+
+    def follow(self, state: Iterable[Tensor]) -> None:
+        """Learn which memory is the model's own, and so no activation."""
+        self._state = {compat.storage_id(leaf): leaf for tensor in state for leaf in leaves(tensor)}
+
+    def is_idle(self) -> bool:
+        """Tell whether everything is kept anyway."""
+        return self.policy == "keep" or all(map(self._fits_whole, self.allowance))
+
+    def close(self) -> None:
+        self.recorder.close()
+        self._sizes, self._state = {}, {}
+        self._disk.clear()
+
+    def expect(self, growth: float) -> None:
+        """Prepare for a batch that is `growth` times the largest so far."""
+        self._sizes = {block: int(size * growth) for block, size in self._sizes.items()}
+        for sizes in (self.largest, self.recorder.snapshots.peak):
+            for place in sizes:
+                sizes[place] = int(sizes[place] * growth)
+
+    def shrink(self, place: Place, nbytes: int) -> int:
+        """Free memory now and keep it free. Return the bytes that were asked for and couldn't be found."""
+        kept = self.kept.now[place]
+        self.allowance[place] = max(0, min(self.allowance[place], kept) - nbytes)
+        self.enforce(place)
+        return nbytes - (kept - self.kept.now[place])
+
+    def run(self, block: Block, func: Callable[..., Any], args: Any, kwargs: Any, whole: bool) -> Any:
+        """Run `func` as a block's forward, or a part of it."""
+        if not torch.is_grad_enabled() or not compat.saved_tensor_hooks_are_allowed() or compat.is_traced():
+            return func(*args, **kwargs)
+        call = Call(block, self._last, _outer_hooks())
+        if call.outer and not whole:
+            # A checkpoint counts the tensors that it is given, and may have had them all the first time.
+            return func(*args, **kwargs)
+        # What a checkpoint inside the block saves, we don't see.
+        call.uses_weights = bool(compat.children_of(block.module))
+        self._last, place, forward = ref(call), place_of(block.device.device), not compat.in_backward()
+        with self.saving(call):
+            if whole and forward and self._should_recompute(call, place):
+                result, replayed = self.recorder.record(block, call, func, args, kwargs)
+                for stash in replayed:
+                    self._stashes.pop(stash.key, None)
+                del replayed
+            else:
+                result = func(*args, **kwargs)
+        if whole:
+            self._sizes[block] = call.nbytes
+        self.largest[place] = max(self.largest[place], call.nbytes)
+        if forward:
+            self.enforce(place)
+        return result
+
+    def saving(self, call: Call) -> AbstractContextManager[None]:
+        return torch.autograd.graph.saved_tensors_hooks(partial(self._pack, call), self._unpack)
+
+    def _fits_whole(self, place: Place) -> bool:
+        return self.policy == "auto" and max(self.needed.peak[place], self.kept.now[place]) <= self.allowance[place]
+
+    def _should_recompute(self, call: Call, place: Place) -> bool:
+        block, snapshots = call.block, self.recorder.snapshots
+        # A single layer saves little but its input.
+        if call.outer or block.encloses or not compat.children_of(block.module) or not self.recorder.may_record(block):
+            return False
+        if self.policy != "auto":
+            return self.policy == "recompute"
+        size = self._sizes.get(block, self.largest[place])
+        if block in self._sizes and self._fits_whole(place):
+            return self.kept.now[place] + size > self.allowance[place]
+        # Leave room for one block to run, and for the inputs of the blocks that will be recomputed.
+        reserve = self.largest[place] + snapshots.peak[place] - snapshots.now[place]
+        return self.kept.now[place] + size + reserve > self.allowance[place]
+
+    def enforce(self, place: Place) -> None:
+        """Offload the oldest activations until those left fit their allowance."""
+        if self.policy == "keep":
+            return
+        limit = self.allowance[place] - (0 if self._fits_whole(place) else self.largest[place])
+        limit = 0 if self.policy == "offload" else limit
+        if self.kept.now[place] <= limit and not self._leaving:
+            return
+        with self._lock, compat.plain_torch():
+            # The last block's copies have had this block's time to finish.
+            while self._leaving:
+                if stash := self._leaving.pop()():
+                    stash.free_source()
+            self._send_away(place, limit)
+            if place != "cpu":
+                self._send_away("cpu", self.allowance["cpu"])
+
+    def _send_away(self, place: Place, limit: int) -> None:
+        for stash in list(self._oldest_first) if self.kept.now[place] > limit else ():
+            if stash.place == place and self.kept.now[place] > limit and not stash.is_held_elsewhere():
+                if self._stashes.get(stash.key) is stash:
+                    del self._stashes[stash.key]
+                stash.send_away(self._disk)
+                if stash.place == "disk":
+                    del self._oldest_first[stash]
+                else:
+                    self._leaving.append(ref(stash))
+
+    def _stash(self, storage: UntypedStorage, call: Call | None = None) -> Stash:
+        device = storage.device
+        stash = Stash(storage, place_of(device), self._host, self._devices.get(device), self.kept)
+        if call is not None:
+            call.stashes.append(ref(stash))
+        if stash.nbytes >= tuning.SMALLEST_ACTIVATION:
+            self._oldest_first[stash] = None
+        return stash
+
+    def _keep_weight(self, copy: UntypedStorage) -> Stash:
+        stash = self._stash(copy)
+        self.enforce(stash.place)
+        return stash
+
+    def _owner_of(self, storage: UntypedStorage) -> Tensor | None:
+        """Return the parameter or buffer that lies on a storage."""
+        tensor = self._state.get(key := compat.id_of_storage(storage))
+        return tensor if tensor is not None and has_storage(tensor) and compat.storage_id(tensor) == key else None
+
+    def _pack(self, call: Call, tensor: Tensor) -> tuple[Call, Any]:
+        with compat.internal():
+            storage = tensor.untyped_storage() if has_storage(tensor) else None
+            origin = None if storage is None else origin_of(storage) or self._lent(call, tensor)
+            owner = None if storage is None or origin else self._owner_of(storage)
+            call.uses_weights |= storage is None or origin is not None or owner is not None
+            if origin is not None:
+                return call, self._save_weight(tensor, origin.slot.param, origin)
+            if call.outer is None:
+                return call, self._save(call, tensor, storage, owner)
+        return call, partial(call.outer[1], call.outer[0](tensor))
+
+    def _lent(self, call: Call, tensor: Tensor) -> Origin | None:
+        """A custom function saves the parameter's own object, behind which it had found a stand-in."""
+        slot = guards.owner_of(tensor) if guards.is_guarded(tensor) else None
+        if not isinstance(slot, Slot) or slot.group.device.streams is None:
+            return None
+        return slot.group.router.origin(slot, None)
+
+    def _save_weight(self, tensor: Tensor, param: Tensor, origin: Origin | None) -> Saved:
+        weight = SavedWeight(param, origin, self._keep_weight)
+        if origin is not None and origin.dtype is not None:
+            weight.keep_before(Access.WRITE)
+        elif origin is not None and compat.base_of(tensor) is not None:
+            weight.keep_before(Access.REPLACE)
+        geometry = Geometry.of(tensor)
+        return Saved.from_source(weight, geometry._replace(offset=0) if origin and tensor is param else geometry)
+
+    def _save(self, call: Call, tensor: Tensor, storage: UntypedStorage | None, owner: Tensor | None) -> Saved:
+        if owner is not None and compat.base_of(tensor) is owner:
+            return self._save_weight(tensor, owner, None)
+        if compat.in_dispatch_mode():
+            with compat.plain_torch():
+                saved = Saved(tensor)
+        else:
+            saved = Saved(tensor)
+        if storage is None or owner is not None or _is_small_part(tensor, storage):
+            return saved
+        if (stash := self._stashes.get(compat.id_of_storage(storage))) is None:
+            stash = self._stashes[compat.id_of_storage(storage)] = self._stash(storage, call)
+            stash.counted = Entry(self.needed, stash.place, stash.nbytes)
+            call.nbytes += stash.nbytes
+        stash.views.append(ref(saved))
+        saved.keeps = stash
+        return saved
+
+    def _unpack(self, packed: tuple[Call, Any]) -> Tensor:
+        call, saved = packed
+        if call.uses_weights:
+            self._prefetchers[call.block.device].visit(call.block)
+        if type(saved) is not Saved:
+            return saved()
+        if not call.unpacking:
+            call.unpacking, previous = True, call.previous and call.previous()
+            with self._lock, compat.plain_torch():
+                for stash in call.live_stashes() + (previous.live_stashes() if previous else []):
+                    stash.start_back()
+        with compat.no_torch_function():
+            if (tensor := saved.in_place()) is not None:
+                return tensor
+        with self._lock, compat.plain_torch():
+            return saved.load()
+
+
+def _is_small_part(tensor: Tensor, storage: UntypedStorage) -> bool:
+    """Tell whether a tensor is a small view of something big, such as a whole data set."""
+    return storage.nbytes() > tuning.SMALL and storage.nbytes() > 8 * tensor.nbytes
+
+
+def _outer_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    hooks = compat.top_saved_tensor_hooks()
+    if hooks and isinstance(hooks[0], partial) and hooks[0].args and isinstance(hooks[0].args[0], Call):
+        return hooks[0].args[0].outer
+    return hooks or None

@@ -1,0 +1,312 @@
+"""Put a plan into effect, and run batches and steps under it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_offload.activations.policy import Activations
+from lightning_offload.compat.torch import plain_torch, switch_function_mode
+from lightning_offload.optim.clipping import HeldGradientMath
+from lightning_offload.optim.pipeline import Pipeline
+from lightning_offload.optim.step import Stepper
+from lightning_offload.planning import working
+from lightning_offload.planning.result import Plan
+from lightning_offload.planning.sizes import Place
+from lightning_offload.runtime.access import Access
+from lightning_offload.runtime.blocks import Block
+from lightning_offload.runtime.cross_device import CrossDevice
+from lightning_offload.runtime.device import Device
+from lightning_offload.runtime.hooks import Hooks
+from lightning_offload.runtime.param_group import ParamGroup, Sharing
+from lightning_offload.runtime.placement import Inputs, Placement, Progress
+from lightning_offload.runtime.prefetch import Prefetcher
+from lightning_offload.runtime.router import Router
+from lightning_offload.runtime.settings import Policy
+from lightning_offload.storage import mapped, staging, system
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.tensors import leaves, place_of
+
+
+class Executor:
+    """While everything fits on one device, none of it is connected, and the run is the stock Trainer's."""
+
+    def __init__(
+        self,
+        host: Host,
+        devices: Sequence[torch.device],
+        policy: Policy,
+        progress: Progress,
+        has_ram: Callable[[int], bool],
+        relieve: Callable[[], None],
+    ) -> None:
+        """`relieve` runs before each block, and may evict."""
+        self._host, self._relieve = host, relieve
+        self.devices = {place_of(device): Device(device, host, has_ram) for device in devices}
+        self._prefetchers = {device: Prefetcher(device) for device in self.devices.values()}
+        self.activations = Activations(policy, host, self._prefetchers)
+        self._router = Router(self._prefetchers, self.activations.run, self._give_up_guards)
+        self._hooks = Hooks(self._router, self.activations.run, self._before_block)
+        self._cross_device = CrossDevice(self._router)
+        self.placement = Placement(host, self.devices, self._router, progress)
+        self._pipeline = Pipeline(host)
+        self._stepper = Stepper(host, self._pipeline)
+        self.gradient_math = HeldGradientMath()
+        self._blocks: dict[nn.Module, Block] = {}
+        self._tensors: list[torch.Tensor] = []
+        self._borrowed: set[mapped.BorrowedFile] = set()
+        self.is_active = False  # Whether any state is offloaded, or spread over devices.
+
+    @property
+    def groups(self) -> list[ParamGroup]:
+        return self.placement.groups
+
+    @property
+    def is_intercepting(self) -> bool:
+        return bool(self._hooks)
+
+    def apply(self, plan: Plan, inputs: Inputs, allowance: dict[Place, int], observe: bool) -> None:
+        """With `observe`, blocks are intercepted even if nothing needs doing."""
+        self.quiesce()
+        self.is_active = plan.offloads or len(set(plan.runs_on.values()) | {next(iter(self.devices))}) > 1
+        self._host.chunk = plan.chunk
+        with plain_torch():
+            for device in self.devices.values():
+                device.reserve()
+            try:
+                self.placement.apply(plan, inputs)
+            finally:
+                self.gradient_math.slots = self.placement.slots
+                self._describe_blocks(plan, inputs)
+            self._host.buffers.clear()
+            self._reserve(plan)
+            self._tensors = list(inputs.layout.tensors.values())
+            self.activations.follow(self._tensors)
+            self._borrowed = mapped.borrowed_files(leaf for each in self._tensors for leaf in leaves(each))
+        self.activations.allowance = allowance
+        needed = self.is_active or observe or not self.activations.is_idle()
+        self._hooks.intercept(list(self._blocks.values()) if needed else [])
+        switch_function_mode(self._cross_device, self.is_active and "cpu" not in self.devices)
+
+    def _describe_blocks(self, plan: Plan, inputs: Inputs) -> None:
+        layout, slots, blocks = inputs.layout, self.placement.slots, {}
+        modules = {each.module for each in layout.blocks}
+        for each in layout.blocks:
+            place = plan.runs_on[each.name]
+            block = self._blocks.get(each.module)
+            if block is None or block.device is not self.devices[place]:
+                block = Block(each.name, each.module, self.devices[place])
+            block.owners = list(dict.fromkeys(member.module for member in each.members))
+            block.encloses = any(inner in modules for inner in each.module.modules() if inner is not each.module)
+            tensors = [layout.tensors[key] for key in each.keys]
+            block.groups = list(dict.fromkeys(slots[tensor].group for tensor in tensors if tensor in slots))
+            block.has_loose = any(
+                plan.homes[key].weight != place and layout.tensors[key] not in slots for key in each.keys
+            )
+            blocks[each.module] = block
+        self._blocks = blocks
+        self._router.blocks = {group: block for block in reversed(blocks.values()) for group in block.groups}
+
+    def _reserve(self, plan: Plan) -> None:
+        """Size the buffers between the homes, as `planning.working` has counted them."""
+        pace = working.Pace(plan.lookahead, plan.chunk)
+        largest = max((sum(sizes.values()) for sizes in plan.block_bytes.values()), default=0) // 4
+        self._pipeline.buffer_limit = working.step(2, pace)
+        self._host.backlog_limit = self._stepper.batch_bytes = largest
+        for device, prefetcher in self._prefetchers.items():
+            blocks = [block for block in self._blocks.values() if block.device is device]
+            prefetcher.follow(blocks, plan.lookahead)
+            if device.streams is not None:
+                weights = [sum(_staged(group.nbytes) for group in block.groups) for block in blocks]
+                grads = [sum(_staged(group.gradients.batch_bytes) for group in block.groups) for block in blocks]
+                device.streams.buffer_limit = 2 * largest
+                device.reserve(
+                    weights=working.largest_run(weights, 1 + plan.lookahead), gradients=working.largest_run(grads, 2)
+                )
+
+    def working_bytes(self, place: Place) -> int:
+        """Count the memory that moving the state has taken in a place."""
+        device = self.devices.get(place)
+        # Autograd's own gradients: on a device one at a time, and on the CPU those of a group until they are gathered.
+        groups = [group for group in self.groups if group.device is device]
+        gradients = max((group.gradients.largest_bytes for group in groups), default=0)
+        if place != "cpu":
+            return self.devices[place].staging_bytes + gradients
+        return self._host.buffers.nbytes + self.peak_mapped_bytes + gradients
+
+    @property
+    def peak_mapped_bytes(self) -> int:
+        return sum(prefetcher.peak_mapped_bytes for prefetcher in self._prefetchers.values())
+
+    def forget_peaks(self) -> None:
+        self.activations.kept.peak.clear()
+        for prefetcher in self._prefetchers.values():
+            prefetcher.peak_mapped_bytes = 0
+
+    def evict(self, nbytes: int) -> int:
+        """In mid-step: send about `nbytes` of state from RAM to the disk, and return how much had yet to be made.
+
+        No tensor changes its address, so nobody can tell.
+        """
+        self.finish_writes()
+        unmade = 0
+        with plain_torch():
+            for kind in ("state", "grad", "weight"):
+                for group in self.groups:
+                    if nbytes > 0 and getattr(group.homes, kind) == "cpu":
+                        freed, planned = group.evict(kind)
+                        nbytes, unmade = nbytes - max(freed, planned), unmade + max(0, planned - freed)
+        return unmade
+
+    def finish_writes(self) -> None:
+        self._pipeline.finish_all()
+        with plain_torch():
+            for group in self.groups:
+                group.gradients.wait()
+
+    def quiesce(self) -> None:
+        """Finish all that is on its way."""
+        self._router.end_loan()
+        self.finish_writes()
+        for group in self.groups:
+            group.weights.wait_for_upload()
+        for prefetcher in self._prefetchers.values():
+            prefetcher.clear()
+
+    def _before_block(self) -> None:
+        self._pipeline.make_progress()
+        self._relieve()
+
+    def _give_up_guards(self) -> None:
+        self._pipeline.finish_all()
+        for group in self.groups:
+            group.before_any_use(Access.WRITE)
+        self.placement.stop_guarding()
+
+    @contextmanager
+    def batch(self, training: bool) -> Iterator[None]:
+        if not training:
+            self._pipeline.finish_all()
+        for file in self._borrowed:
+            file.require_unchanged()
+        self._host.collect()
+        with plain_torch():
+            if touched := [group for group in self.groups if group.sharing is Sharing.UNKNOWN]:
+                for group in touched:
+                    group.refresh()
+                self.activations.follow(self._tensors)
+        for prefetcher in self._prefetchers.values():
+            prefetcher.begin_pass(training)
+        with ExitStack() as stack:
+            # torch's fused attention layers give other values for padding, and decline tensors that are guarded.
+            for group in () if training or "cpu" not in self.devices else self._attention_groups():
+                stack.enter_context(group.unguarded(Access.READ))
+            stack.enter_context(self._running())
+            yield
+
+    def _attention_groups(self) -> set[ParamGroup]:
+        blocks = (
+            each for each in self._blocks.values() if any(isinstance(x, nn.MultiheadAttention) for x in each.owners)
+        )
+        return {group for block in blocks for group in block.groups}
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        was, self._router.in_batch = self._router.in_batch, True
+        try:
+            yield
+        finally:
+            self._router.in_batch = was
+            self._router.end_loan()
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self._pipeline.finish_all()
+        try:
+            with self._running():
+                yield
+        finally:
+            self.activations.recorder.residents.release(only_unused=True)
+            with plain_torch():
+                for group in self.groups if self._host.failure is None else ():
+                    group.gradients.end_backward()
+                for device in self.devices.values():
+                    device.release_sources()
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Step an optimizer for which `elementwise.is_elementwise` holds."""
+        self._router.end_loan()
+        self.activations.recorder.residents.release(only_unused=False)
+        if bool(getattr(optimizer, "found_inf", False)):  # A stock GradScaler leaves these to a fused optimizer.
+            return
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            self.gradient_math.scale(list(dict.fromkeys(params)), 1 / float(scale))
+        seen = [block for prefetcher in self._prefetchers.values() for block in prefetcher.first_seen]
+        order = dict.fromkeys(group for block in (*seen, *self._blocks.values()) for group in block.groups)
+        self._stepper.step(optimizer, self.placement.slots, list(order))
+        for device in self.devices.values():
+            device.wants_norms = self.gradient_math.norms_were_asked
+        self.gradient_math.norms_were_asked = False
+
+    @contextmanager
+    def plain_tensors(self, access: Access) -> Iterator[None]:
+        """Surround code that may do anything with the model's tensors, but keeps no address."""
+        self._pipeline.finish_all()
+        with ExitStack() as stack:
+            for group in self.groups:
+                stack.enter_context(group.unguarded(access))
+            yield
+
+    @contextmanager
+    def plain_step(self) -> Iterator[None]:
+        """Surround an unknown optimizer's step, over the real tensors."""
+        self.activations.recorder.residents.release(only_unused=False)
+        self.quiesce()
+        for group in self.groups:
+            group.gradients.reveal()
+        self._router.prefers_host = True
+        try:
+            with self.plain_tensors(Access.WRITE):
+                yield
+        finally:
+            self._router.prefers_host = False
+
+    def disconnect(self) -> None:
+        switch_function_mode(self._cross_device, False)
+        self._hooks.intercept([])
+        self.is_active = False
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, the model is an ordinary one on the CPU."""
+        self.disconnect()
+        self.activations.recorder.residents.release(only_unused=True)
+        self.placement.stop_guarding()
+        for group in self.groups:
+            group.gradients.is_forked = True
+
+    def close(self) -> None:
+        """Leave an ordinary model behind. What is left of a run is kept for its figures, and must not keep it alive."""
+        self.disconnect()
+        with plain_torch(), ExitStack() as stack:
+            stack.callback(self._forget)
+            stack.callback(self.placement.close)
+            stack.callback(self.activations.close)
+            try:
+                self.quiesce()
+            finally:
+                self._host.drain()
+                self._pipeline.abandon()
+
+    def _forget(self) -> None:
+        for device, prefetcher in self._prefetchers.items():
+            prefetcher.forget()
+            device.close()
+        self._blocks, self._router.blocks, self.gradient_math.slots, self._tensors = {}, {}, {}, []
+        self._borrowed = set()
+
+
+def _staged(nbytes: int) -> int:
+    return system.round_up(nbytes, staging.ALIGNMENT)

@@ -1,0 +1,75 @@
+"""Keep a precision plugin from reading every `.grad`, which would be right but cost passes over the disk."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, Precision
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_offload.compat.torch import UNSCALE_METHOD
+from lightning_offload.gradient_math import GradientMath
+from lightning_offload.shadow import shadow
+
+_METHODS = ("clip_grad_by_norm", "clip_grad_by_value")
+
+
+class ClipsThroughEngine(Precision):
+    #: The only way to the gradients. During a run the engine puts its own here.
+    gradients = GradientMath()
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        self.gradients.clip_norm(list(self.main_params(optimizer)), clip_val)
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        self.gradients.clamp(list(self.main_params(optimizer)), clip_val)
+
+
+class OffloadHalfPrecision(ClipsThroughEngine, HalfPrecision):
+    pass
+
+
+class OffloadDoublePrecision(ClipsThroughEngine, DoublePrecision):
+    pass
+
+
+_SUBCLASSES = {
+    Precision: ClipsThroughEngine,
+    HalfPrecision: OffloadHalfPrecision,
+    DoublePrecision: OffloadDoublePrecision,
+}
+
+
+def with_clipping_through_engine(plugin: Precision) -> Precision:
+    """Return our subclass in place of one of Lightning's plugins that has no scaler, and any other unchanged."""
+    if (subclass := _SUBCLASSES.get(type(plugin))) is not None:
+        plugin = copy.copy(plugin)
+        plugin.__class__ = subclass
+    return plugin
+
+
+@contextmanager
+def using(gradients: GradientMath, plugin: Precision) -> Iterator[None]:
+    """A plugin of the user's own class, or that of the callback's Trainer, is patched where it has kept the default."""
+    scaler = getattr(plugin, "scaler", None)
+
+    def unscale(optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> dict[Any, Tensor]:
+        params = list(plugin.main_params(optimizer))
+        if not gradients.holds_any or any(param.dtype == torch.float16 for param in params):
+            return getattr(torch.amp.GradScaler, UNSCALE_METHOD)(scaler, optimizer, inv_scale, found_inf, allow_fp16)
+        found_inf.fill_(not gradients.finite(params))
+        gradients.scale(params, float(inv_scale))
+        return {found_inf.device: found_inf}
+
+    with ExitStack() as stack:
+        stack.enter_context(shadow(plugin, "gradients", gradients))
+        for name in _METHODS:
+            if getattr(type(plugin), name) is getattr(Precision, name):
+                stack.enter_context(shadow(plugin, name, partial(getattr(ClipsThroughEngine, name), plugin)))
+        if type(scaler) is torch.amp.GradScaler:
+            stack.enter_context(shadow(scaler, UNSCALE_METHOD, unscale))
+        yield

@@ -1,0 +1,183 @@
+"""One run of a Trainer on an engine. The strategy overrides its methods with these, and the callback patches them in.
+
+Each method that a strategy has too takes the stock one first.
+"""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
+
+from lightning_offload.compat.lightning import reporting_device, setup_model
+from lightning_offload.engine import Engine, Settings
+from lightning_offload.integrations.trainer import building, clipping, progress
+from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO, within_budget
+from lightning_offload.planning.result import Plan
+
+log = logging.getLogger(__name__)
+
+# A plan is logged again when it moves this share of the model between the places.
+_WORTH_TELLING = 0.2
+
+
+def default_folder(root: str | None) -> Path:
+    """Return the offload folder for a Trainer's root, which may be a URL."""
+    return Path(root if root and "://" not in root else ".").absolute() / "lightning-offload"
+
+
+class Run:
+    def __init__(self, trainer: Trainer, settings: Settings, devices: list[torch.device], local_ranks: int = 1) -> None:
+        self._trainer, self._strategy = trainer, trainer.strategy
+        self._shows_progress = trainer.is_global_zero and trainer.progress_bar_callback is not None
+        track = partial(progress.track, enabled=self._shows_progress)
+        self.engine = Engine(
+            settings, devices, default_folder(trainer.default_root_dir), track, local_ranks, self._tell
+        )
+        self._told: Plan | None = None
+        self._followed: list[Any] = []
+        self._setting_up, self._running = ExitStack(), ExitStack()
+        self._is_running = True
+        self._running.enter_context(clipping.using(self.engine.gradients, trainer.precision_plugin))
+        self._stream_checkpoints()
+
+    def _stream_checkpoints(self) -> None:
+        strategy, engine, stock = self._strategy, self.engine, self._strategy.checkpoint_io
+
+        def restore() -> None:
+            # The stock one would copy the whole checkpoint into RAM if the model is saved after the run.
+            if not engine.is_tight:
+                strategy.checkpoint_io = stock
+
+        strategy.checkpoint_io = within_budget(stock)
+        self._running.callback(restore)
+        if isinstance(io := strategy.checkpoint_io, StreamingCheckpointIO):
+            io.show_progress, io.scratch_folder = self._shows_progress, engine.folder
+            io.room = lambda: 0 if engine.is_tight else engine.free_ram()
+
+    def _tell(self, plan: Plan) -> None:
+        told = self._told
+        moved = sum(abs(size - told.resident[place]) for place, size in plan.resident.items()) if told else 0
+        if told is None or moved > 2 * _WORTH_TELLING * sum(plan.resident.values()):
+            rank_zero_info(f"{'New offloading plan, from measured memory' if told else 'Offloading plan'}:\n{plan}")
+            self._told = plan
+
+    # Setting up
+
+    def before_setup_hooks(self) -> None:
+        """Keep the copies of the model that setup hooks make, as weight averaging does, within the budgets."""
+        module = self._trainer.lightning_module
+        if not self.engine.fits_easily(module):
+            self._setting_up.enter_context(reporting_device(module, torch.device("cpu")))
+            self._setting_up.enter_context(self.engine.build())
+
+    def tensor_init_context(self, stock: object, empty_init: bool | None = None) -> AbstractContextManager[None]:
+        return building.building(self.engine, self._trainer.precision_plugin, empty_init, self._shows_progress)
+
+    def load_model_state_dict(
+        self, stock: Callable[..., None], checkpoint: Mapping[str, Any], strict: bool = True
+    ) -> None:
+        state_dict = copy.copy(checkpoint["state_dict"])
+        with building.with_progress(self.engine, "Loading the weights", self._shows_progress), self.engine.load():
+            self.engine.spare_borrowed(self._trainer.lightning_module, state_dict)
+            stock({**checkpoint, "state_dict": state_dict}, strict=strict)
+
+    def setup(self, stock: object, trainer: Trainer) -> None:
+        """Do what `Strategy.setup` does, but let the plan say where each tensor goes."""
+        strategy, engine = self._strategy, self.engine
+        self._setting_up.close()
+        assert strategy.accelerator is not None and strategy.model is not None
+        strategy.accelerator.setup(trainer)
+        fitting, module = trainer.state.fn == TrainerFn.FITTING, trainer.lightning_module
+        with self._within_budget():
+            strategy.model = strategy.precision_plugin.convert_module(strategy.model)
+        strategy.model = setup_model(strategy, strategy.model)
+        place = partial(
+            engine.place,
+            training=fitting,
+            autocasts=isinstance(strategy.precision_plugin, MixedPrecision),
+            accumulates=trainer.accumulate_grad_batches > 1,
+        )
+        if fitting:
+            if strategy.root_device.type != "cpu":  # An optimizer may look at where its parameters are.
+                place(module, None)
+            with self._within_budget():
+                strategy.setup_optimizers(trainer)
+        strategy.setup_precision_plugin()
+        self._followed = list(strategy.optimizers) if fitting else []
+        place(module, self._followed)
+
+    def _within_budget(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.engine.fits_easily(self._trainer.lightning_module) else self.engine.build()
+
+    def load_optimizer_state_dict(self, stock: object, checkpoint: Mapping[str, Any]) -> None:
+        self._follow_optimizers()
+        with self.engine.build(), self.engine.load():
+            for optimizer, state in zip(self._strategy.optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)
+
+    def _follow_optimizers(self) -> None:
+        if self._strategy.optimizers != self._followed:  # The Tuner, or the user, has swapped them.
+            self._followed = list(self._strategy.optimizers)
+            self.engine.follow(self._followed)
+
+    # Running
+
+    def training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._follow_optimizers()
+        with self.engine.batch(args[:1], training=True):
+            return stock(*args, **kwargs)
+
+    def evaluation_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.engine.batch(args[:1], training=False):
+            return stock(*args, **kwargs)
+
+    def optimizer_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._follow_optimizers()
+        with self.engine.step():
+            return stock(*args, **kwargs)
+
+    def on_train_batch_end(self) -> None:
+        """By now Lightning has counted the step and the batch, and has stepped the schedulers."""
+        self.engine.step_counted()
+
+    def state_dict(self, stock: Callable[..., Any], *args: Any) -> Any:
+        with self.engine.save():
+            return stock(*args)
+
+    def save_checkpoint(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Never save a model that a failed read or write has torn, least of all over a good checkpoint."""
+        with self.engine.save():
+            if self.engine.failure is None:
+                return stock(*args, **kwargs)
+        # An error from an `on_exception` hook would keep Lightning from cleaning up.
+        if not (self._trainer.interrupted and self._is_running):
+            raise self.engine.failure
+        return rank_zero_warn("No checkpoint was saved, because the failure has left the model's state incomplete.")
+
+    def teardown(self, stock: Callable[[], None]) -> None:
+        """Lightning calls this however the run ends. It brings what is on the devices to the host."""
+        self._is_running = False
+        with self._running, _keeping_first_error(self._trainer), self._setting_up, self.engine.closing():
+            self._setting_up.close()
+            with self._within_budget() if self._strategy.root_device.type != "cpu" else nullcontext():
+                stock()
+
+
+@contextmanager
+def _keeping_first_error(trainer: Trainer) -> Iterator[None]:
+    """Cleaning up after an error often fails for the same cause, which the user is being told already."""
+    try:
+        yield
+    except Exception:
+        if not trainer.interrupted:
+            raise
+        log.debug("Cleaning up after an error failed too.", exc_info=True)

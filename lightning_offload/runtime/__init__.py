@@ -1,0 +1,1 @@
+"""What runs between the model and its offloaded weights and gradients."""

@@ -1,0 +1,459 @@
+"""A group's gradients on their way from backward to the step, and what the user sees of them.
+
+While a gradient is held (see Note [Held gradients]), `.grad` is a guarded tensor that is given the real values on its
+first use. Setting `.grad` to None lets it die, which is how the engine learns that the gradient was dropped. As soon as
+one real gradient exists in a group, or a hook wants one, autograd accumulates by itself.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from lightning_offload.compat.torch import foreach_norm, gradient_hooks, internal, plain_torch
+from lightning_offload.runtime import guards
+from lightning_offload.runtime.access import Access, Watcher
+from lightning_offload.runtime.device import Device
+from lightning_offload.runtime.gradient_store import GradientStore, expand, host_norm
+from lightning_offload.storage.extent import Cell
+from lightning_offload.storage.region import Home
+from lightning_offload.storage.staging import Lease
+from lightning_offload.storage.tensors import flat, flat_over, has_storage, view_of
+
+
+class GradientState(Enum):
+    NONE = 1
+    HELD = 2
+    REAL = 3
+
+
+@dataclass(eq=False)
+class _Batch:
+    """Gradients that leave together."""
+
+    store: GradientStore
+    flat: Tensor
+    lease: Lease | None
+    views: dict[int, Tensor] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Accumulator:
+    """Autograd's node for one parameter, held so that it and our hooks on it stay."""
+
+    node: Any
+    node_hooks: Any
+    handles: ExitStack
+
+
+class Gradients(Watcher):
+    """Backward calls it on the device's thread and the CPU's. Unless it says otherwise, call it under `plain_torch()`."""
+
+    def __init__(
+        self, params: Sequence[Tensor], cells: Sequence[Cell], device: Device, finish_update: Callable[[], None]
+    ) -> None:
+        self._params, self._cells, self._device, self._finish_update = params, cells, device, finish_update
+        self._dtype = params[0].dtype
+        self.store = GradientStore(cells, self._dtype, device)
+        # What has come from some uses of a weight. `.grad` shows none of it until all are in, as in autograd.
+        self._partial = GradientStore(cells, self._dtype, device)
+        self._incomplete: set[int] = set()
+        self._complete: set[int] = set()  # Shown, and not yet merged into `store`.
+        self._any_dropped = False
+        self.uses = [0] * len(params)  # Of each weight, in graphs that have not been through backward.
+        self._shown: dict[int, weakref.ref[Tensor]] = {}
+        self._accumulators: dict[int, _Accumulator] = {}
+        self._batch: _Batch | None = None
+        self.trains = self.planned_compact = self.is_forked = False
+        # Set while replicas reduce: it may take a fresh gradient straight from the device.
+        self.divert: Callable[[Tensor, Tensor], bool] | None = None
+
+    def place(self, home: Home, trains: bool, compact: bool) -> None:
+        self.settle()
+        self.trains = trains
+        for store in (self.store, self._partial):
+            store.place(home, compact)
+        self.planned_compact = compact
+        for index in range(len(self._params)):
+            self.examine(index, True)
+            if self.state(index) is GradientState.REAL:
+                self._send_home(index)
+
+    @property
+    def is_wider_than_planned(self) -> bool:
+        return self.trains and self.planned_compact and not self.store.compact
+
+    @property
+    def batch_bytes(self) -> int:
+        """The size of the buffer in which gradients are gathered."""
+        gathers = self.trains and len(self._cells) > 1
+        return gathers * self._cells[-1].stop * (2 if self.planned_compact else self._dtype.itemsize)
+
+    @property
+    def largest_bytes(self) -> int:
+        largest = max(cell.stop - cell.start for cell in self._cells)
+        return self.trains * largest * (2 if self.planned_compact else self._dtype.itemsize)
+
+    def examine(self, index: int, is_regular: bool) -> None:
+        """Follow a parameter whose `.data` may have been set: with another dtype it has another node."""
+        param, known = self._params[index], self._accumulators.get(index)
+        wanted = self.trains and is_regular and (param.requires_grad or known is not None)
+        if known is not None and not (wanted and (not param.requires_grad or known.node is _node_of(param))):
+            self.reveal()
+            self._accumulators.pop(index).handles.close()
+        if wanted and param.requires_grad and index not in self._accumulators:
+            node, handles = _node_of(param), ExitStack()
+            before = handles.enter_context(node.register_prehook(partial(self._before_accumulating, index)))
+            handles.enter_context(param.register_post_accumulate_grad_hook(partial(self._after_accumulating, index)))
+            self._accumulators[index] = _Accumulator(node, before.hooks_dict_ref(), handles)
+
+    def is_hooked(self, index: int) -> bool:
+        return index in self._accumulators
+
+    def state(self, index: int) -> GradientState:
+        """Catch up with what the user has assigned to `.grad`, and tell what is there."""
+        grad = self._params[index].grad
+        if (reference := self._shown.get(index)) is not None:
+            if grad is not None and reference() is grad:
+                return GradientState.HELD
+            if reference() is None:
+                self._drop(index)
+            else:  # The user has kept the tensor, and it must keep its values.
+                self.reveal()
+        return GradientState.NONE if grad is None else GradientState.REAL
+
+    def _drop(self, index: int) -> None:
+        self._send()
+        del self._shown[index]
+        self.store.held.pop(index, None)
+        if index in self._complete:
+            self._complete.remove(index)
+            del self._partial.held[index]
+
+    # Arrival
+
+    def offer(self, index: int, grad: Tensor, node: Any) -> bool:
+        """Take the gradient from one use of a weight, unless autograd has to. Call it from anywhere."""
+        known = self._accumulators.get(index)
+        if known is None or known.node is not node or self.is_forked:
+            return False
+        with plain_torch():
+            param = self._params[index]
+            before, after = gradient_hooks(param)
+            if before or len(after) > 1 or len(known.node_hooks) > 1 or not has_storage(grad):
+                return False
+            complete = self.uses[index] <= 1
+            if complete and self.divert and self.divert(param, grad):
+                return True
+            if self._may_hold(index, grad):
+                self._receive(index, grad, complete)
+            elif complete and param.requires_grad:
+                # Autograd would do this on the CPU's thread, while hooks that may look go on running on this one.
+                self.reveal()
+                self._add_to_real(index, grad.to("cpu", self._dtype))
+            else:
+                return False
+        return True
+
+    def _may_hold(self, index: int, grad: Tensor) -> bool:
+        param = self._params[index]
+        if not guards.work() or len(gradient_hooks(param)[1]) > 1 or not param.requires_grad:
+            return False
+        with self._device.lock:
+            return has_storage(grad) and self.state(index) is not GradientState.REAL and self._has_no_real()
+
+    def _has_no_real(self) -> bool:
+        # Real gradients lie in the extent, where nothing may be written behind the user's back.
+        if self._any_dropped:
+            self._any_dropped = False
+            for index in list(self._shown):
+                self.state(index)
+        extent = self.store.extent
+        return (
+            bool(self._shown) or extent is None or extent.is_empty() or all(each.grad is None for each in self._params)
+        )
+
+    def _before_accumulating(self, index: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
+        """Autograd calls this once every use of the weight is through, with the sum of those that it still has."""
+        (grad,) = grads
+        if grad is None and index not in self._incomplete:
+            self.uses[index] = 0
+            return None
+        builds_graph = torch.is_grad_enabled()
+        with plain_torch():
+            if self.is_forked:
+                self.reveal()
+                return None
+            with self._device.lock:
+                self.uses[index] = 0
+                self._show_partial(index)
+                if grad is None:
+                    return None
+                if not builds_graph and self._may_hold(index, grad):
+                    self._receive(index, grad, True)
+                    return (None,)
+                self.reveal()
+        return None
+
+    def _after_accumulating(self, index: int, param: Tensor) -> None:
+        if not self.is_forked:
+            with plain_torch(), self._device.lock:
+                if self.state(index) is GradientState.REAL:
+                    self._send_home(index)
+
+    def _send_home(self, index: int) -> None:
+        """Move a real gradient that autograd or the user has made in RAM to the disk, if that is its home."""
+        grad, store = self._params[index].grad, self.store
+        assert grad is not None
+        if store.home == "disk" and has_storage(grad) and not grad.requires_grad and not store.held:
+            self._finish_update()
+            store.widen().attach(index, grad)
+            self._device.host.evict(grad)
+
+    def take(self, index: int, out: Tensor) -> bool:
+        """Move a gradient that is held out to `out`, and tell whether there was one."""
+        with self._device.lock:
+            if self.state(index) is not GradientState.HELD:
+                return False
+            self.settle()
+            target = out if self._cells[index].fits(out) else self._empty(index)
+            self.store.read(index, target)
+            out.copy_(target)
+            self._params[index].grad = None
+            return True
+
+    def give(self, index: int, grad: Tensor) -> bool:
+        """Add a complete gradient, unless the caller has to add it to a real one."""
+        if index not in self._accumulators or not self._may_hold(index, grad):
+            self.reveal()
+            return False
+        self._receive(index, grad, True)
+        return True
+
+    def _receive(self, index: int, grad: Tensor, complete: bool) -> None:
+        self._finish_update()  # It reads the last step's gradients.
+        with self._device.lock:
+            if index in self._complete:
+                self.settle()
+            if not complete:
+                if self._partial.extent is None and not self.store.held and self._batch is None:
+                    self._swap_stores()  # One extent then serves both.
+                self._incomplete.add(index)
+            self._add(self._partial if index in self._incomplete else self.store, index, grad)
+            if complete:
+                self._show_partial(index)
+                self._show(index)
+
+    def _swap_stores(self) -> None:
+        self.store, self._partial = self._partial, self.store
+
+    def _add(self, store: GradientStore, index: int, grad: Tensor) -> None:
+        device, cell = self._device, self._cells[index]
+        # Gathering pays where it saves copies over the link, or writes to the disk.
+        if len(self._cells) == 1 or (grad.is_cpu and (device.streams is not None or store.home == "cpu")):
+            self._send()
+            if not cell.fits(grad):
+                grad = torch.empty_strided(cell.shape, cell.strides, dtype=grad.dtype, device=grad.device).copy_(grad)
+            values = flat(grad if grad.is_cpu else grad.to(device.device))
+            if copy := store.add(values, cell.start, self._norms(store, {index: values}), is_buffer=False):
+                device.hold_source(copy)
+            return
+        batch = self._batch
+        if batch is not None and (batch.store is not store or batch.flat.dtype != grad.dtype or index in batch.views):
+            self._send()
+        batch = self._batch or self._begin_batch(store, grad.dtype)
+        batch.views[index] = cell.within(batch.flat).copy_(grad)
+        if len(batch.views) == len(self._cells):
+            self._send()
+
+    def _begin_batch(self, store: GradientStore, dtype: torch.dtype) -> _Batch:
+        device, numel = self._device, self._cells[-1].stop
+        while len(device.unsent) >= 2:  # The groups of one block take turns. Older ones have unused parameters.
+            next(iter(device.unsent))._send()
+        if device.streams is None:
+            self._batch = _Batch(store, device.host.buffers.take(numel, dtype), None)
+        else:
+            device.release_sources()
+            lease = device.gradients.demand(numel * dtype.itemsize)
+            self._kernels_wait_for_downloads(lease)
+            self._batch = _Batch(store, flat_over(lease.storage, dtype), lease)
+        device.unsent[self] = None
+        return self._batch
+
+    def _kernels_wait_for_downloads(self, lease: Lease) -> None:
+        assert self._device.streams is not None
+        for event in lease.after:
+            self._device.streams.kernels_wait(event)
+
+    def _send(self) -> None:
+        if (batch := self._batch) is None:
+            return
+        self._batch = None
+        del self._device.unsent[self]
+        with self._device.host.all_or_nothing():
+            copy = batch.store.add(batch.flat, 0, self._norms(batch.store, batch.views), is_buffer=True)
+        if (lease := batch.lease) is not None:
+            assert copy is not None
+            lease.after = [copy.event]
+            del batch, copy
+            self._device.gradients.give_back(lease)
+
+    def _norms(self, store: GradientStore, grads: dict[int, Tensor]) -> dict[int, Tensor | None]:
+        first = {index: grad for index, grad in grads.items() if index not in store.held and self._device.wants_norms}
+        host, values = self._device.host, list(first.values())
+        if values and not values[0].is_cpu:
+            norms = foreach_norm(values, 2.0, dtype=self._dtype)
+        else:
+            norms = [host_norm(flat(each), self._dtype, host.buffers.take, host.piece_length) for each in values]
+        return dict.fromkeys(grads) | dict(zip(first, norms, strict=True))
+
+    def _show_partial(self, index: int) -> None:
+        if index in self._incomplete:
+            self._incomplete.remove(index)
+            if self.state(index) is GradientState.REAL:
+                self._send()
+                self._add_to_real(index, self._take_partial(index))
+            else:
+                self._complete.add(index)
+                self._show(index)
+
+    def _take_partial(self, index: int) -> Tensor:
+        part = self._empty(index)
+        self._partial.read(index, part)
+        del self._partial.held[index]
+        return part
+
+    def _empty(self, index: int) -> Tensor:
+        return torch.empty_strided(
+            self._cells[index].shape, self._cells[index].strides, dtype=self._dtype, device="cpu"
+        )
+
+    def _add_to_real(self, index: int, grad: Tensor) -> None:
+        param = self._params[index]
+        if param.grad is None:
+            param.grad = self._empty(index).copy_(grad)
+        elif param.grad.is_sparse:
+            param.grad = grad + param.grad
+        else:
+            param.grad.add_(grad)
+        self._after_accumulating(index, param)
+
+    def _show(self, index: int) -> None:
+        if index not in self._shown:
+            shape = self._cells[index].shape
+            # It is never read. If it were, it would be noticed.
+            grad = view_of(_nan(self._dtype), self._dtype, shape, (0,) * len(shape))
+            self._params[index].grad = grad
+            guards.guard(grad, self)
+            self._shown[index] = weakref.ref(grad, partial(self._on_drop, id(grad)))
+            self._device.host.meter.shortcuts["held_gradient"] += 1
+
+    def _on_drop(self, identity: int, _: object) -> None:
+        guards.forget(identity)
+        self._any_dropped = True
+
+    # Use
+
+    def settle(self) -> None:
+        """Send what is being gathered, and bring every gradient that `.grad` shows into `store`."""
+        with self._device.lock:
+            self._send()
+            for index in list(self._shown):
+                self.state(index)
+            self._merge()
+
+    def _merge(self) -> None:
+        if not self._complete:
+            return
+        if not self.store.held and self._complete == self._partial.held.keys():
+            self._swap_stores()
+        else:
+            self._partial.wait()
+            assert self._partial.extent is not None
+            for index in sorted(self._complete):
+                cell = self._cells[index]
+                with self._device.host.reading(self._partial.extent.flat[cell.start : cell.stop]) as values:
+                    self.store.add(values, cell.start, {index: self._partial.held.pop(index).norm}, is_buffer=False)
+        self._complete = set()
+
+    def end_backward(self) -> None:
+        """Send the rest. After a backward that failed, drop the sums that are not finished, as autograd does."""
+        with self._device.lock:
+            self._send()
+            while self._incomplete:
+                self._partial.held.pop(self._incomplete.pop(), None)
+
+    def wait(self) -> None:
+        with self._device.lock:
+            self.settle()
+            self.store.wait()
+            self._partial.wait()
+
+    def reveal(self) -> None:
+        """Give every `.grad` in the group its values. Call it from anywhere."""
+        if not self._shown:
+            return None
+        if self.is_forked:
+            return self._reveal_in_child()
+        self._finish_update()
+        with self._device.lock, plain_torch():
+            self._send()
+            for index in [index for index, reference in self._shown.items() if reference() is None]:
+                self._drop(index)
+            self._merge()
+            if self._shown:
+                extent = self.store.widen()
+                self._fill((index, extent.tensor(index)) for index in list(self._shown))
+                self.store.held.clear()
+        return None
+
+    def _reveal_in_child(self) -> None:
+        assert self.store.extent is not None
+        with plain_torch():
+            values = {index: self._cells[index].within(self.store.extent.flat) for index in self._shown}
+            self._fill(
+                (index, expand(each, self.store.held[index].edits, torch.empty_like(each, dtype=self._dtype)))
+                for index, each in values.items()
+            )
+
+    def _fill(self, values: Iterable[tuple[int, Tensor]]) -> None:
+        for index, tensor in values:
+            if (grad := self._shown.pop(index)()) is not None:
+                guards.unguard(grad)
+                grad.data = tensor
+
+    def before(self, tensor: Tensor, access: Access) -> None:
+        self.reveal()
+
+    def close(self) -> None:
+        """Let go of the parameters, without the gradients that are still held."""
+        self.trains = False
+        self._device.unsent.pop(self, None)
+        while self._accumulators:
+            self._accumulators.popitem()[1].handles.close()
+        with internal():
+            for index, reference in self._shown.items():
+                if (grad := reference()) is not None:
+                    guards.unguard(grad)
+                    if self._params[index].grad is grad:
+                        self._params[index].grad = None
+        self._shown, self._batch, self.store.extent, self._partial.extent = {}, None, None, None
+
+    def extents(self) -> list[Any]:
+        return [store.extent for store in (self.store, self._partial) if store.extent is not None]
+
+
+def _node_of(param: Tensor) -> Any:
+    return get_gradient_edge(param).node
+
+
+@cache
+def _nan(dtype: torch.dtype) -> torch.UntypedStorage:
+    return torch.full((1,), torch.nan, dtype=dtype, device="cpu").untyped_storage()

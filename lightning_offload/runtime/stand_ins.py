@@ -1,0 +1,156 @@
+"""Stand-ins: copies of weights that operators compute with, linked by autograd to the real parameters."""
+
+import weakref
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_offload.compat import torch as compat
+from lightning_offload.runtime import guards
+from lightning_offload.runtime.access import Access
+from lightning_offload.runtime.blocks import Block
+from lightning_offload.runtime.param_group import Slot
+from lightning_offload.runtime.prefetch import Prefetcher
+from lightning_offload.storage.tensors import Geometry, view_of
+
+
+class Origin(NamedTuple):
+    """What a storage is a copy of, which is enough to make it again. The storage has it as an attribute."""
+
+    slot: Slot
+    dtype: torch.dtype | None  # If autocast's cast was done too.
+    block: Block
+    prefetcher: Prefetcher
+
+    def copy(self) -> Tensor:
+        """Return the weight where its block computes, with no link to autograd. Call it under `plain_torch()`."""
+        slot, dtype, block, prefetcher = self
+        group, cell, device = slot.group, slot.cell, block.device
+        if not slot.is_regular or group not in block.groups:  # The plan that made the group has ended.
+            return slot.param.to(device.device, dtype or slot.param.dtype, copy=True)
+        with device.lock:
+            prefetcher.visit(block)
+            prefetcher.load(group)
+            if dtype is not None and (storage := group.weights.casts.get((slot.index, dtype))) is not None:
+                return view_of(storage, dtype, cell.shape, cell.strides)
+            if device.streams is None:
+                assert dtype is not None
+                buffer = device.casts.take(cell.stop - cell.start, dtype)
+                storage = buffer.untyped_storage()[: buffer.nbytes]  # A slice keeps the buffer from the pool.
+                view_of(storage, dtype, cell.shape, cell.strides).copy_(slot.param)
+                copy = view_of(storage, dtype, cell.shape, cell.strides)
+            else:
+                copy = view_of(group.weights.on_device(slot.index), group.dtype, cell.shape, cell.strides)
+                copy = copy if dtype is None else copy.to(dtype)
+            if dtype is not None and compat.in_backward():
+                group.weights.casts[slot.index, dtype] = copy.untyped_storage()
+        copy.untyped_storage().origin = self  # type: ignore[attr-defined]
+        return copy
+
+
+def origin_of(storage: torch.UntypedStorage) -> Origin | None:
+    return vars(storage).get("origin")
+
+
+class StandIn(torch.autograd.Function):
+    """Makes the copy in forward, and in backward sends its gradient home without waiting for it."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Tensor, slot: Slot, copy: list[Tensor]) -> Tensor:
+        ctx.slot = slot
+        ctx.stands_for = param  # For the user's AsyncGradientBucket, to which a compiled layer pushes `self.weight`.
+        ctx.set_materialize_grads(False)
+        return copy.pop()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        slot, node = ctx.slot, ctx.next_functions[0][0]
+        # Neither autograd.grad nor create_graph=True only adds to `.grad`.
+        accumulates = grad is not None and not torch.is_grad_enabled() and compat.will_accumulate(node)
+        if grad is None or (accumulates and slot.group.gradients.offer(slot.index, grad, node)):
+            return None, None, None
+        with compat.internal():
+            return grad.to("cpu"), None, None
+
+
+def link(slot: Slot, copy: Tensor) -> Tensor:
+    """Return `copy` as a function of its parameter."""
+    # The parameter is no input of a `torch.func` transform around us, so the link is made outside any.
+    with compat.internal(), compat.outside_transforms() if compat.in_transform() else nullcontext():
+        linked = StandIn.apply(slot.param, slot, [copy])
+        # Autograd gives `.grad` its gradient as soon as that exists, and hooks may look.
+        compat.run_when_ready(linked.grad_fn)
+    slot.joined_graph(slot.param)
+    return linked
+
+
+def imitate(stand_in: Tensor, param: Tensor) -> None:
+    """Give a stand-in the class and attributes by which libraries know their own parameters."""
+    with compat.internal():
+        stand_in.__dict__ = vars(param)
+    stand_in.__class__ = guards.class_of(param)
+
+
+@dataclass(eq=False)
+class Use:
+    """The stand-in for one weight during one call of its block, and whether the forward has written to it."""
+
+    slot: Slot
+    tensor: Tensor
+    version: int
+    is_exposed: bool = False  # Through `.data`, by which a forward can write without raising the version.
+    aliases: list[weakref.ref[Tensor]] = field(default_factory=list)
+
+    @classmethod
+    def begin(cls, origin: Origin, linked: bool) -> "Use":
+        slot = origin.slot
+        with compat.plain_torch():
+            tensor = origin.copy()
+            linked = linked and slot.param.requires_grad
+            version = compat.version(tensor)
+        use = cls(slot, tensor, version)
+        if linked:
+            use.link()
+        elif guards.class_of(slot.param) is not nn.Parameter:
+            imitate(tensor, slot.param)
+        return use
+
+    def link(self) -> None:
+        with compat.plain_torch():
+            self.is_exposed = self.may_be_edited
+            tensor = Geometry.of(self.tensor).over(self.tensor.untyped_storage())
+        with torch.enable_grad():
+            self.tensor = link(self.slot, tensor)
+        with compat.internal():
+            self.version = compat.version(self.tensor)
+        if guards.class_of(self.slot.param) is not nn.Parameter:
+            imitate(self.tensor, self.slot.param)
+
+    @property
+    def may_be_edited(self) -> bool:
+        return self.is_exposed or compat.version(self.tensor) != self.version
+
+    def detach_from_origin(self) -> None:
+        """From now on, what autograd saves of the copy is kept, since the weight at home may differ."""
+        with compat.internal():
+            vars(self.tensor.untyped_storage()).pop("origin", None)
+
+    def end(self) -> None:
+        """Bring home what the forward has written, and point the aliases that it has kept at the real weight."""
+        with compat.internal():
+            if not self.may_be_edited:
+                return
+        slot, param = self.slot, self.slot.param
+        with compat.plain_torch():
+            in_place = compat.version(self.tensor) != self.version
+            edited = in_place or not torch.equal(self.tensor, param.to(self.tensor.device))
+            aliases = [alias for reference in self.aliases if (alias := reference()) is not None]
+            if edited or aliases:
+                slot.before(param, Access.WRITE)
+            if edited:
+                (param if in_place else param.data).copy_(self.tensor)
+            for alias in aliases:
+                alias.data = param.data
