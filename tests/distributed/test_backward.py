@@ -1,0 +1,93 @@
+"""On two ranks, user code in and around backward sees the `.grad` that DistributedDataParallel shows it."""
+
+import contextlib
+import traceback
+
+import pytest
+import torch
+from torch import nn
+
+from tests import parity
+from tests.compatibility.support import snapshot
+from tests.compatibility.test_gradients_in_backward import ClipsInBackward
+from tests.distributed import ranks
+from tests.models import Regressor
+
+PLACES = [where for where in ranks.MAPS if parity.DEVICE_COUNT > 1 or not where.startswith("device")]
+
+
+class ReadsInBackward(Regressor):
+    def backward(self, loss):
+        loss.backward()
+        self.seen.append([snapshot(param.grad) for param in self.parameters()])
+
+
+class ReplacesInBackward(Regressor):
+    def backward(self, loss):
+        loss.backward()
+        for param in self.net[1].parameters():
+            param.grad = param.grad.clamp(-0.01, 0.01)
+
+
+class ReadsInAHook(Regressor):
+    """The hook comes before the reduction, so it sees this rank's own gradient."""
+
+    def __init__(self):
+        super().__init__()
+        for block in self.net[:2]:
+            block.up.weight.register_post_accumulate_grad_hook(lambda param: self.seen.append(snapshot(param.grad)))
+
+
+class ClipsInAHook(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.net[1].up.weight.register_post_accumulate_grad_hook(self.clip)
+
+    def clip(self, param):
+        nn.utils.clip_grad_norm_(param, 0.01)
+
+
+class Manual(ClipsInBackward):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+MODULES = [ClipsInBackward, ReadsInBackward, ReplacesInBackward, ReadsInAHook, ClipsInAHook]
+CASES = {f"{make.__name__}-{count}": (make, count) for make in MODULES for count in (1, 2)} | {"Manual": (Manual, 1)}
+
+
+def _train_all(rank):
+    for case, (make, accumulate) in CASES.items():
+        for where in ["stock", *PLACES]:
+            torch.manual_seed(0)
+            module, trainer = make(), ranks.trainer(where, accumulate_grad_batches=accumulate, limit_val_batches=0)
+            try:
+                trainer.fit(module)
+                result = torch.utils._pytree.tree_map_only(torch.Tensor, snapshot, parity.outcome(trainer, module))
+            except Exception:
+                result = traceback.format_exc()
+            torch.save(result, f"{case}-{where}-{rank}.pt")
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with contextlib.chdir(folder):
+        assert ranks.launch(2, _train_all) == [0, 0]
+    return folder
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize("case", CASES)
+def test_equals_ddp(results, case, where):
+    for rank in range(2):
+        actual, expected = (torch.load(results / f"{case}-{each}-{rank}.pt") for each in (where, "stock"))
+        for result in (actual, expected):
+            assert not isinstance(result, str), result
+        parity.assert_close(actual, expected)

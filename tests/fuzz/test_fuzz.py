@@ -1,0 +1,101 @@
+"""Run the fuzzer, and check on the stock Trainer alone that it tells faults from rounding."""
+
+from dataclasses import replace
+
+import lightning as L
+import pytest
+import torch
+
+from tests.fuzz import campaign
+from tests.fuzz.actions import Action
+from tests.fuzz.comparing import SHORTCUTS, Verdict, differences, train_stock
+from tests.fuzz.drawing import draw
+from tests.fuzz.scenario import Layer, Scenario
+
+SEEDS = range(200)
+
+
+class Rounding(L.Callback):
+    """Moves each gradient and weight by about as much as another kernel or order of sums would."""
+
+    def __init__(self, precision):
+        dtypes = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
+        self.noise = torch.finfo(dtypes[precision.partition("-")[0]]).eps / 2
+        self.generator = torch.Generator().manual_seed(0)
+
+    def _disturb(self, tensor, noise):
+        factors = 1 + noise * (2 * torch.rand(tensor.shape, generator=self.generator, dtype=torch.float64) - 1)
+        tensor.data.copy_(tensor.data.cpu() * factors)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if param.grad is not None:
+                self._disturb(param.grad, self.noise)
+                if param.element_size() > 2:
+                    self._disturb(param, torch.finfo(param.dtype).eps)
+
+
+class StaleWeight(L.Callback):
+    """For one forward and backward, one weight is that of the step before."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        weight = module.net.blocks[0].up.weight
+        if index == 3:
+            self.other = weight.data.clone()
+        elif index == 4:
+            self._swap(weight)
+
+    def on_after_backward(self, trainer, module):
+        if module.batches == 4:
+            self._swap(module.net.blocks[0].up.weight)
+
+    def _swap(self, weight):
+        weight.data, self.other = self.other, weight.data
+
+
+class LostMicroBatch(L.Callback):
+    def on_after_backward(self, trainer, module):
+        if module.batches == 4:
+            module.net.blocks[0].up.weight.grad = None
+
+
+def test_no_seed_differs_and_each_shortcut_is_taken():
+    differing, reached = campaign.run(SEEDS)
+    assert not differing, f"See why with: python -m tests.fuzz --shrink --seed {differing[0]}"
+    assert reached["compared"] >= 0.95 * len(SEEDS)
+    assert not [name for name in SHORTCUTS if not reached[name]]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_rounding_raises_no_alarm(seed):
+    scenario = draw(seed)
+    rounded = train_stock(scenario, [Rounding(scenario.precision)])
+    assert not differences(rounded, train_stock(scenario), scenario.precision)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize(
+    ("fault", "accumulate", "precision"),
+    [(StaleWeight, 1, "32-true"), (LostMicroBatch, 2, "32-true"), (LostMicroBatch, 2, "bf16-mixed")],
+)
+def test_one_fault_in_one_tensor_shows(fault, accumulate, precision, optimizer):
+    scenario = Scenario((Layer(),) * 3, optimizer=optimizer, precision=precision, accumulate=accumulate, batches=8)
+    assert differences(train_stock(scenario, [fault()]), train_stock(scenario), precision)
+
+
+def test_shrinking_leaves_only_what_the_failure_needs():
+    needed = Action("write", "grad", "rebind", "forward_hook", range(8), 1, "blocks.1.up.weight", by_attribute=True)
+    layers = (Layer("dropout", "frozen"), Layer("attention", "twice", "checkpoint"), Layer(home="cpu"))
+    start = Scenario(
+        layers, optimizer="adamw", accumulate=2, clip="norm", actions=(replace(needed, route="data"), needed)
+    )
+
+    def judge(scenario):
+        acts = any(action.route == "rebind" and 5 in action.batches for action in scenario.actions)
+        twice = any(layer.role == "twice" for layer in scenario.layers)
+        return Verdict("differs" if acts and twice and scenario.accumulate > 1 else None)
+
+    left = Action("write", "grad", "rebind", "forward_hook", range(5, 6), 0, "blocks.0.up.weight")
+    assert campaign.shrink(start, judge(start), judge)[0] == Scenario(
+        (Layer(role="twice"),), accumulate=2, actions=(left,)
+    )
