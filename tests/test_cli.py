@@ -63,6 +63,11 @@ def test_a_small_budget_reports_one_that_works(folder, capsys):
         (["--max-memory", "{0: 1GB}"], "not JSON"),
         (["--device-map", "lm_haed=0"], "Did you mean 'lm_head'"),
         (["--no-split", "Nothing"], "no such module"),
+        (["--batch-size", "4"], "needs a sequence_length"),
+        (["--machine", "3090"], "'4090' or 'H100'"),
+        (["--lora", "0"], "not a rank"),
+        (["--lora-targets", "q_proj"], "needs a rank"),
+        (["--lora", "8", "--lora-targets", "nothing"], "not found"),
     ],
 )
 def test_bad_options(folder, capsys, args, cause):
@@ -76,3 +81,28 @@ def test_bad_models(tmp_path, capsys):
     assert main(["plan", str(tmp_path)]) == 2
     errors = capsys.readouterr().err
     assert all(cause in errors for cause in ("does not exist", "no config.json", "not a valid JSON"))
+
+
+def test_a_batch_gives_the_answers(folder, capsys):
+    args = folder, "--machine", "4090", "--precision", "bf16-mixed", "--sequence-length", "1024", "--batch-size", "2"
+    assert main(["plan", *args, "--max-memory", "cpu=8GiB"]) == 0
+    text = capsys.readouterr().out
+    answers = ("A batch of 2 fits", "the largest that does", "a step takes", "Limited by", "TB a day", "avoid the disk")
+    assert all(answer in text for answer in answers) and "Not counted" not in text
+    plain, checkpointed = (run_json(capsys, *args, *more)[1] for more in ((), ["--gradient-checkpointing"]))
+    assert plain["time"]["seconds"] == pytest.approx(sum(plain["time"]["parts"].values()))
+    assert 5 * checkpointed["batch"]["saved"]["model.layers.3"] < plain["batch"]["saved"]["model.layers.3"]
+    status, error = run_json(capsys, *args, "--batch-size", "512")
+    assert status == 1 and "The largest batch that fits is" in error["error"]
+
+
+def test_lora_and_a_quantized_base(folder, capsys):
+    args = folder, "--machine", "H100", "--precision", "bf16-true", "--sequence-length", "128", "--lora", "8"
+    lora, qlora, few = (
+        run_json(capsys, *args, *more)[1]["resident"]["0"]
+        for more in ((), ["--quantize", "NF4"], ["--lora-targets", "q_proj,v_proj"])
+    )
+    layers, vocabulary = 8 * (4 * 4096**2 + 3 * 4096 * 11008), 2 * 32000 * 4096
+    assert few == pytest.approx(2 * (layers + vocabulary) + 8 * (8 * 2 * 8 * 2 * 4096), rel=1e-4)
+    assert lora - few == 8 * 8 * 8 * (2 * 2 * 4096 + 3 * (4096 + 11008))
+    assert lora - qlora == pytest.approx(layers * (2 - 0.516), rel=1e-3)

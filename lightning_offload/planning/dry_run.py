@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_offload.planning import batches
 from lightning_offload.planning.blocks import Layout, split_model
 from lightning_offload.planning.budgets import default_budgets
-from lightning_offload.planning.costs import count_costs
+from lightning_offload.planning.costs import autocast_weights, count_costs
+from lightning_offload.planning.machine import Machine, named_machine
 from lightning_offload.planning.placement import Plan, make_plan
+from lightning_offload.planning.prediction import Run, machine_budgets, predict, process_overhead, trace
+from lightning_offload.planning.recipes import quantized_costs
 from lightning_offload.planning.sizes import parse_max_memory
 
 # The dtype to which each of the Trainer's precisions converts a model. The others leave it as it is.
@@ -23,6 +28,7 @@ PRECISIONS = {
     "16-true": torch.float16,
     "64-true": torch.float64,
 }
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
@@ -35,8 +41,19 @@ def plan(
     no_split_module_classes: Iterable[str | type] | None = None,
     activations: Mapping[Any, Any] | str | int | None = None,
     overhead: Mapping[Any, Any] | None = None,
+    *,
+    batch_size: int | None = None,
+    sequence_length: int | None = None,
+    batch: Any = None,
+    accumulate_grad_batches: int = 1,
+    quantize: str | None = None,
+    machine: str | Machine | None = None,
+    offload_folder: str | Path | None = None,
 ) -> Plan:
     """Return where the state of `model` would live. The model is not changed, and no memory is allocated for it.
+
+    Given a batch, it also works out the activations, counts the process itself, and returns a `Forecast`: a plan with
+    the peak memory, the largest batch that fits and the time of a step.
 
     Args:
         max_memory: Its device numbers are the devices to plan for; without any, this machine's are used.
@@ -45,41 +62,91 @@ def plan(
         activations: The memory to set aside for activations: one size for each place that computes, or a dict
             like `max_memory`. A real run measures this.
         overhead: What the process holds apart from the model, as a dict like `max_memory`. A real run measures this.
+        batch_size: With `sequence_length`, describes a batch of tokens for a Hugging Face model. The default is 1.
+        batch: An example batch for any model, in place of those two. It may be on the meta device.
+        quantize: Count the frozen linear layers as "int8", "nf4", "float8", "bnb-4bit" or "bnb-int8".
+        machine: "4090" or "H100", for its speeds and its device. By default this machine is measured.
+        offload_folder: Where to measure the disk, if the plan uses one. By default the working directory.
 
     Raises:
         BudgetError: If a budget is too small. It names the smallest that works.
+        ValueError: If the batch can't be traced without running it, or an argument is wrong.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"plan() takes a torch.nn.Module, not {model!r}. Build one under `with torch.device('meta')`.")
-    budgets = parse_max_memory(max_memory)
-    devices = sorted(place for place in budgets if isinstance(place, int))
-    if devices:
-        budgets = default_budgets([]) | budgets
+    has_batch = _check_batch(batch_size, sequence_length, batch, accumulate_grad_batches, activations)
+    name, training = _precision(precision), optimizer is not None
+    chosen = machine if machine is None or isinstance(machine, Machine) else named_machine(machine)
+    given = parse_max_memory(max_memory)
+    devices = sorted(place for place in given if isinstance(place, int))
+    if chosen is not None and chosen.device_memory is not None:
+        devices = devices or [0]
+        budgets = machine_budgets(chosen.device_memory, devices, given)
+    elif devices or chosen is not None:
+        budgets = default_budgets([]) | given
     else:
         devices = list(range(torch.accelerator.device_count())) if torch.accelerator.is_available() else []
-        budgets = default_budgets(devices) | budgets
+        budgets = default_budgets(devices) | given
     if activations is not None and not isinstance(activations, Mapping):
         activations = dict.fromkeys(devices, activations) if devices else {"cpu": activations}
+    held = parse_max_memory(overhead, "overhead")
+    if has_batch:  # Before the trace and the measurements add to this process.
+        held = process_overhead(model, devices, measured=chosen is None and not given.keys() & set(devices)) | held
+        model = batches.twin_of(model)
 
-    layout = split_model(model, no_split_module_classes, device_map)
-    layout, optimizers = _prepare(layout, optimizer, _dtype(precision))
-    return make_plan(
-        layout,
-        count_costs(layout, optimizers, training=optimizer is not None),
-        devices=devices,
-        budgets=budgets,
-        overhead=parse_max_memory(overhead, "overhead"),
-        activations=parse_max_memory(activations, "activations"),
-        device_map=device_map,
-    )
+    real = split_model(model, no_split_module_classes, device_map)
+    layout, optimizers = _prepare(real, optimizer, PRECISIONS[name])
+    # Under autocast the engine keeps offloaded gradients in 16 bits, unless they are added to.
+    compact = autocast_weights(layout) if has_batch and name in _AUTOCAST and accumulate_grad_batches == 1 else set()
+    costs = count_costs(layout, optimizers, training=training, compact=compact, on_cpu=not devices)
+    packed = quantized_costs(layout, costs, quantize, batches.output_layer(model)) if quantize else {}
+    costs |= packed
+
+    def make(budgets: dict[Any, int], overhead: dict[Any, int], activations: dict[Any, int]) -> Plan:
+        return make_plan(
+            layout,
+            costs,
+            devices=devices,
+            budgets=budgets,
+            overhead=overhead,
+            activations=activations,
+            device_map=device_map,
+        )
+
+    if not has_batch:
+        return make(budgets, held, parse_max_memory(activations, "activations"))
+    if sequence_length is not None:
+        batch = batches.token_batch(model, batch_size or 1, sequence_length, training)
+    # The CPU has no float16 autocast under Lightning.
+    autocast = torch.bfloat16 if name == "16-mixed" and not devices else _AUTOCAST.get(name)
+    run = Run(layout, costs, optimizers, devices, autocast, set(packed), accumulate_grad_batches)
+    estimate = trace(run, real, lambda: batches.run_batch(model, batch, training, PRECISIONS[name]))
+    folder = Path(offload_folder or ".").expanduser().absolute()
+    return predict(run, estimate, batches.samples_in(batch), make, budgets, held, chosen, folder)
 
 
-def _dtype(precision: str | int) -> torch.dtype | None:
+def _check_batch(batch_size: Any, sequence_length: Any, batch: Any, accumulate: Any, activations: Any) -> bool:
+    """Tell whether there is a batch to plan for."""
+    counts = {"batch_size": batch_size, "sequence_length": sequence_length, "accumulate_grad_batches": accumulate}
+    for name, count in counts.items():
+        if count is not None and (isinstance(count, bool) or not isinstance(count, int) or count < 1):
+            raise ValueError(f"{name}={count!r} is not a count. Give a whole number from 1 up.")
+    if batch is not None and (batch_size or sequence_length):
+        raise ValueError("An example batch has its own sizes. Leave out batch_size and sequence_length, or the batch.")
+    if batch_size and not sequence_length:
+        raise ValueError("batch_size needs a sequence_length. For a model that takes no tokens, pass an example batch.")
+    has_batch = batch is not None or sequence_length is not None
+    if has_batch and activations is not None:
+        raise ValueError("The activations follow from the batch. Leave out their size, or the batch.")
+    return has_batch
+
+
+def _precision(precision: str | int) -> str:
     name = str(precision).strip().lower()
     name = _SHORT_PRECISIONS.get(name, name)
     if name not in PRECISIONS:
         raise ValueError(f"precision={precision!r} is unknown. Use one of {', '.join(map(repr, PRECISIONS))}.")
-    return PRECISIONS[name]
+    return name
 
 
 def _prepare(

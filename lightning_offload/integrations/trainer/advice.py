@@ -3,41 +3,33 @@
 from collections.abc import Mapping
 
 from lightning_offload.engine import Settings
-from lightning_offload.planning.placement import Plan
+from lightning_offload.planning.report import describe_peaks, describe_wear
+from lightning_offload.planning.result import Plan, Traffic
 from lightning_offload.planning.sizes import Place, format_size
+from lightning_offload.planning.timing import PARTS, StepTime
 
-_COSTS = {
-    "disk_stall": "waiting for the disk",
-    "link_stall": "waiting for host-device copies",
-    "optimizer": "the optimizer",
-    "recompute": "recomputing activations",
-    "between_batches": "data loading and hooks between batches",
-}
-_COMPUTE = "forward and backward"
 # A cost under this share of the step is not worth a change of settings.
 _WORTH_CHANGING = 0.1
+# The Meter's names for the fields of Traffic.
+_TRAFFIC = ("to_device", "to_host", "disk_read", "disk_written")
 
 
 def summarize(per_step: Mapping[str, float], peaks: Mapping[Place, int], plan: Plan, settings: Settings) -> str:
     """Return the report for the means in `per_step`, which has the Meter's names, "step" and "between_batches"."""
-    shares = {name: per_step[name] / per_step["step"] for name in _COSTS}
-    parts = {_COMPUTE: max(0.0, 1 - sum(shares.values()))} | {_COSTS[name]: share for name, share in shares.items()}
-    ranked = sorted(parts, key=parts.__getitem__, reverse=True)
+    costs = {name: per_step[name] for name in PARTS if name != "compute"}
+    parts = {"compute": max(0.0, per_step["step"] - sum(costs.values()))} | costs
+    time = StepTime(parts, Traffic(*(int(per_step[name]) for name in _TRAFFIC)))
     links = ("disk_read", "disk_written", "to_device", "to_host")
     moved = [f"{name.replace('_', ' ')} {format_size(int(per_step[name]))}" for name in links if per_step[name]]
-    memory = (
-        f"{_title(place)} {format_size(peak)} of {format_size(plan.budgets[place])}" for place, peak in peaks.items()
-    )
-    worst = max(shares, key=shares.__getitem__)
-    worthwhile = shares[worst] >= _WORTH_CHANGING
+    worst = max(costs, key=costs.__getitem__)
+    worthwhile = time.share(worst) >= _WORTH_CHANGING
     return "\n".join(
         [
-            f"A step took {per_step['step']:.3g} s: "
-            + ", ".join(f"{name} {parts[name]:.0%}" for name in ranked if parts[name] >= 0.005)
-            + ".",
-            f"Moved per step: {', '.join(moved) or 'nothing'}.",
-            f"Peak memory: {', '.join(memory)}.",
-            f"Limited by {ranked[0]}. "
+            f"A step took {time}.",
+            f"Moved per step: {', '.join(moved) or 'nothing'}."
+            + (f" {describe_wear(time)}" if time.traffic.disk_written else ""),
+            f"Peak memory: {describe_peaks(peaks, plan)}.",
+            f"Limited by {PARTS[time.bound]}. "
             + (f"To gain most, {_remedy(worst, plan, settings)}." if worthwhile else "No setting would gain much."),
         ]
     )
@@ -63,7 +55,3 @@ def _remedy(cost: str, plan: Plan, settings: Settings) -> str:
             return "pass activations='auto', which recomputes only what the budget can't keep"
         return f"raise max_memory[{computes!r}] or use smaller batches, so that more activations are kept"
     return "give the DataLoader more num_workers, or run checkpoints and callbacks less often"
-
-
-def _title(place: Place) -> str:
-    return "RAM" if place == "cpu" else f"device {place}"

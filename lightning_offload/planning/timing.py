@@ -1,0 +1,181 @@
+"""The cost model: a plan, a workload and a machine in, the time of a step out. It is arithmetic alone.
+
+A step is a row of phases: the forward and the backward of each batch. A phase takes as long as its busiest resource.
+Clipping holds the update back until the last backward has ended, so on the host it overlaps only the next forward.
+"""
+
+from collections import Counter
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_offload.planning.costs import Cost
+from lightning_offload.planning.machine import Machine
+from lightning_offload.planning.result import Plan, Traffic
+from lightning_offload.planning.work import Work
+
+#: The parts of a step. The Meter measures those between the first and the last, under the same names.
+PARTS = {
+    "compute": "forward and backward",
+    "disk_stall": "waiting for the disk",
+    "link_stall": "waiting for host-device copies",
+    "optimizer": "the optimizer",
+    "recompute": "recomputing activations",
+    "between_batches": "data loading and hooks between batches",
+}
+_DAY = 86_400
+# The seconds of the engine's own Python for one offloaded tensor in one pass, as profiled on a CPU.
+_PER_TENSOR = 250e-6
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What one batch does, wherever the state lives."""
+
+    costs: Mapping[str, Cost]
+    forward: Work
+    backward: Work = field(default_factory=Work)
+    #: What runs a second time in backward, because its results weren't kept.
+    recompute: Work = field(default_factory=Work)
+    #: The optimizer's arithmetic for one step, if it does more than pass over its state.
+    update: Work = field(default_factory=Work)
+    #: The keys of the float32 weights that autocast uses in 16 bits. They and their gradients cross the link so.
+    narrow: Container[str] = ()
+    #: The bytes of activations that leave the device, and those that go to the disk.
+    activations_to_host: int = 0
+    activations_to_disk: int = 0
+    accumulate: int = 1
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """One optimizer step with all its batches, predicted or measured."""
+
+    #: The seconds of each of `PARTS`. What overlaps counts once.
+    parts: Mapping[str, float]
+    traffic: Traffic
+    #: The seconds for which each resource works, if they are known: "compute", "link", "ram" and "disk".
+    busy: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def bound(self) -> str:
+        """The largest part."""
+        return max(self.parts, key=self.parts.__getitem__)
+
+    @property
+    def written_per_day(self) -> float:
+        """The bytes that the disk takes, which wear it out."""
+        return self.traffic.disk_written * _DAY / self.seconds if self.seconds else 0.0
+
+    def share(self, part: str) -> float:
+        return self.parts.get(part, 0) / self.seconds if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        ranked = sorted(self.parts, key=self.share, reverse=True)
+        shares = (f"{PARTS[part]} {self.share(part):.0%}" for part in ranked if self.share(part) >= 0.005)
+        return f"{self.seconds:.3g} s: {', '.join(shares)}"
+
+
+class _Bytes(NamedTuple):
+    """What a phase moves. `host`, `device` and `stock` are passes over gradients and optimizer state."""
+
+    up: int = 0
+    down: int = 0
+    read: int = 0
+    written: int = 0
+    host: int = 0
+    device: int = 0
+    stock: int = 0  # By the user's optimizer, as it is.
+    copied: int = 0  # By a CPU that computes: it casts weights again for backward, and puts gradients in their homes.
+
+    def plus(self, other: "_Bytes") -> "_Bytes":
+        return _Bytes(*map(sum, zip(self, other, strict=True)))
+
+
+def step_time(plan: Plan, workload: Workload, machine: Machine) -> StepTime:
+    """Predict a step. Several devices count as one, since they run their blocks in turn."""
+    accelerated = any(isinstance(place, int) for place in plan.runs_on.values())
+    fetch, gradients, accumulation, update = _movements(plan, workload, accelerated)
+    to_host, to_disk = workload.activations_to_host, workload.activations_to_disk
+    forward = fetch.plus(_Bytes(down=to_host, written=to_disk))
+    backward = fetch.plus(gradients).plus(_Bytes(up=to_host, read=to_disk))
+    offloaded = sum(not isinstance(homes.weight, int) for homes in plan.homes.values()) if plan.offloads else 0
+    hooks = Work(kernels=int(offloaded * _PER_TENSOR / machine.launch))
+    ahead, back, again, stepping = (
+        compute_seconds(work, machine, accelerated)
+        for work in (workload.forward + hooks, workload.backward + hooks * 2, workload.recompute, workload.update)
+    )
+    later = workload.accumulate - 1
+    phases = [
+        (1, {"compute": ahead, "optimizer": stepping}, forward.plus(update)),
+        (later, {"compute": ahead}, forward),
+    ]
+    if workload.backward != Work():
+        own = {"compute": back, "recompute": again}
+        phases += [(1, own, backward), (later, own, backward.plus(accumulation))]
+
+    parts: dict[str, float] = dict.fromkeys(list(PARTS)[:-1], 0.0)
+    busy = dict.fromkeys(("compute", "link", "ram", "disk"), 0.0)
+    for count, own, moved in phases:
+        transferred = moved.up + moved.down + moved.read + moved.written
+        others = {
+            "link": max(moved.up, moved.down) / machine.link,
+            "ram": (moved.host + transferred) / machine.ram_bandwidth if accelerated else 0.0,
+            "disk": moved.read / machine.disk_read + moved.written / machine.disk_write,
+        }
+        updating = moved.device / machine.device_bandwidth + moved.stock / machine.stock_update
+        updating += 0 if accelerated else moved.host / machine.ram_bandwidth
+        own = own | {"optimizer": own.get("optimizer", 0) + updating}
+        if not accelerated:  # The disk's transfers take the same memory bus as the model.
+            own["compute"] += moved.copied / machine.device_bandwidth
+            own["disk_stall"] = transferred / machine.ram_bandwidth
+        computing, slowest = sum(own.values()), max(others, key=others.__getitem__)
+        ram = "optimizer" if moved.host > transferred else "link_stall"
+        waiting = {"link": "link_stall", "ram": ram, "disk": "disk_stall"}[slowest]
+        # With nothing fetched ahead, copies and kernels take turns.
+        waited = max(0.0, others[slowest] - computing) if plan.lookahead else others[slowest]
+        for part, seconds in (*own.items(), (waiting, waited)):
+            parts[part] += count * seconds
+        for resource, seconds in (("compute", computing), *others.items()):
+            busy[resource] += count * seconds
+    traffic = Traffic(*(sum(count * moved[index] for count, _, moved in phases) for index in range(4)))
+    return StepTime(parts, traffic, busy)
+
+
+def compute_seconds(work: Work, machine: Machine, accelerated: bool) -> float:
+    """An accelerator's kernels run while Python launches the next. The CPU does both."""
+    kernels = sum(count / machine.flops[kind] for kind, count in work.flops.items())
+    kernels += work.traffic / machine.device_bandwidth
+    return max(kernels, work.kernels * machine.launch) if accelerated else kernels + work.kernels * machine.launch
+
+
+def _movements(plan: Plan, workload: Workload, accelerated: bool) -> tuple[_Bytes, _Bytes, _Bytes, _Bytes]:
+    """Return the bytes of: a pass over the weights, a batch's gradients, adding those to earlier ones, an update."""
+    fetch: Counter[str] = Counter()
+    gradients: Counter[str] = Counter()
+    accumulation: Counter[str] = Counter()
+    update: Counter[str] = Counter()
+    for key, cost in workload.costs.items():
+        homes = plan.homes[key]
+        on_device = isinstance(homes.weight, int)
+        weight, grad, state = (size if home == "disk" else 0 for home, size in zip(homes, cost, strict=False))
+        crossing = (cost.weight // 2 if key in workload.narrow else cost.weight) if accelerated and not on_device else 0
+        fetch.update(up=crossing, read=weight)
+        if not accelerated and plan.offloads and key in workload.narrow:
+            gradients["copied"] += cost.weight + cost.weight // 2
+        if not cost.grad:
+            continue
+        is_stock = on_device or not plan.offloads
+        wide, place = cost.grad + cost.widening, "device" if on_device else "host"
+        passes = 2 * cost.weight + wide + 2 * cost.state
+        gradients.update(down=crossing, written=grad, copied=0 if accelerated or is_stock else 2 * cost.grad)
+        accumulation.update({"read": grad, place: 2 * wide + (crossing or wide)})
+        update.update(read=weight + grad + state, written=weight + state)
+        update["stock" if is_stock else "host"] += passes
+        # Clipping reads the gradient and scales it. An accelerator takes the norm as the gradient leaves.
+        update[place] += 3 * wide if is_stock or not accelerated else 0
+    return _Bytes(**fetch), _Bytes(**gradients), _Bytes(**accumulation), _Bytes(**update)
