@@ -42,7 +42,7 @@ class Outcome:
     busy: dict[str, float] = field(default_factory=dict)  # By resource.
     phases: dict[str, dict[str, float]] = field(default_factory=dict)  # The same for each phase, and its "seconds".
     peak_reserved: int = 0
-    peak_ram: int = 0
+    peak_ram: int = 0  # Looked at between phases.
     plan: str | None = None
     note: str = ""
 
@@ -78,6 +78,8 @@ def _model(run: Run) -> Outcome:
         outcome.note = f"too short: the clock missed {clock.unseen_waits} waits"
     elif outcome.peak_reserved > (run.case.device_budget or memory):
         outcome.note = "over the device's budget"
+    elif outcome.peak_ram > (run.case.ram_budget or outcome.peak_ram):
+        outcome.note = "over the RAM budget"
     return outcome
 
 
