@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--machine", nargs="+", choices=MACHINES, default=list(MACHINES))
     parser.add_argument("--case", nargs="+", type=int, choices=numbered, default=list(numbered), help=cases)
     parser.add_argument("--no-peers", action="store_true", help="leave out the resident model and FSDP2")
-    parser.add_argument("--warm-up", type=int, default=Run.warm_up, help="steps before those that count")
+    parser.add_argument("--warm-up", type=int, default=Run.warm_up, help="the fewest steps before those that count")
     parser.add_argument("--steps", type=int, default=Run.steps, help="steps that count")
     parser.add_argument("--verbose", action="store_true", help="also show our plan, and each phase's busy seconds")
     parser.add_argument("--json", action="store_true", help="print the rows as a list of objects")

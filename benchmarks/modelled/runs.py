@@ -29,7 +29,7 @@ class Run:
     machine: sim.Machine
     case: Case
     shrink: int = SHRINK
-    warm_up: int = 3
+    warm_up: int = 2
     steps: int = 1
     options: dict = field(default_factory=dict)  # For the system.
 
@@ -61,13 +61,13 @@ def _model(run: Run) -> Outcome:
     torch.manual_seed(0)
     try:
         with scaled(run.machine, run.shrink, memory) as clock:
-            plan = SYSTEMS[run.system](case, run.warm_up + run.steps, mark, **run.options)
+            plan = SYSTEMS[run.system](case, run.warm_up, run.steps, mark, **run.options)
     except (torch.OutOfMemoryError, BudgetError, MemoryError) as error:
         if run.system == "ours":
             print(error)
         return Outcome(note=DOES_NOT_FIT + " in RAM" * (type(error) is MemoryError))
 
-    first = [index for index, (phase, _) in enumerate(marks) if phase == "forward"][run.warm_up * case.accumulate]
+    first = [index for index, (phase, _) in enumerate(marks) if phase == "forward"][-1 - run.steps * case.accumulate]
     phases: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for (phase, begin), (_, end) in pairwise(marks[first:]):
         spent = {"seconds": end.time - begin.time, **(end.busy - begin.busy)}

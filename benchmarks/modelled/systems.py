@@ -16,6 +16,8 @@ from benchmarks.worker import make_trainer
 
 # Told the name of the phase that begins.
 Marker = Callable[[str], None]
+# The warm-up goes on for up to this many more steps while the plan changes.
+_SETTLING = 8
 
 
 def build(case: Case) -> torch.nn.Module:
@@ -47,14 +49,22 @@ def _batches(case: Case, steps: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
 
 
 class _Module(workloads.Module):
-    def __init__(self, job: Job, case: Case, mark: Marker, batches: int) -> None:
+    def __init__(self, job: Job, case: Case, mark: Marker, warm_up: int, steps: int) -> None:
         super().__init__(job, lambda: build(case))
-        self._mark, self._batches = mark, batches
+        self._mark, self._warm_up, self._steps, self._plans = mark, warm_up, steps, []
 
     def on_train_batch_start(self, batch, index):
+        """Stop where another step would begin, so that the last update lags like the others."""
         self._mark("forward")
-        # The last step ends where another would begin, with its update still lagging like the others'.
-        return -1 if index == self._batches else None
+        if index % self.job.accumulate:
+            return None
+        self._plans.append(plan := getattr(self.trainer.strategy, "plan", None))
+        spare = len(self._plans) - 1 - self._warm_up - self._steps
+        if spare >= 0 and all(earlier is plan for earlier in self._plans[-self._steps - 2 :]):
+            return -1
+        if spare == _SETTLING:
+            raise RuntimeError(f"the plan still changes after {len(self._plans) - 1} steps")
+        return None
 
     def on_before_backward(self, loss):
         self._mark("backward")
@@ -66,25 +76,25 @@ class _Module(workloads.Module):
         return workloads.make_optimizer(self.job, self.parameters(), fused=self.job.system == "stock")
 
 
-def _fit(system: str, case: Case, steps: int, mark: Marker, options: dict) -> L.Trainer:
+def _fit(system: str, case: Case, warm_up: int, steps: int, mark: Marker, options: dict) -> L.Trainer:
     job = Job(system, "", case.ram_budget, "sim", case.device_budget, accumulate=case.accumulate, options=options)
     # Not in the system's temporary folder, which may lie in RAM.
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
         trainer = make_trainer(job, Path(folder), [], max_epochs=1)
-        loader = DataLoader(_batches(case, steps + 1), batch_size=None)
-        trainer.fit(_Module(job, case, mark, steps * case.accumulate), loader)
+        loader = DataLoader(_batches(case, warm_up + steps + _SETTLING + 1), batch_size=None)
+        trainer.fit(_Module(job, case, mark, warm_up, steps), loader)
     return trainer
 
 
-def ours(case: Case, steps: int, mark: Marker, **options) -> str:
-    return str(_fit("strategy", case, steps, mark, options).strategy.plan)
+def ours(case: Case, warm_up: int, steps: int, mark: Marker, **options) -> str:
+    return str(_fit("strategy", case, warm_up, steps, mark, options).strategy.plan)
 
 
-def resident(case: Case, steps: int, mark: Marker) -> None:
-    _fit("stock", case, steps, mark, {})
+def resident(case: Case, warm_up: int, steps: int, mark: Marker) -> None:
+    _fit("stock", case, warm_up, steps, mark, {})
 
 
-def fsdp2(case: Case, steps: int, mark: Marker, sum_on_device: bool = False) -> None:
+def fsdp2(case: Case, warm_up: int, steps: int, mark: Marker, sum_on_device: bool = False) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     # With one rank FSDP2 runs no collective on the device, so the group needs no backend.
@@ -92,7 +102,7 @@ def fsdp2(case: Case, steps: int, mark: Marker, sum_on_device: bool = False) -> 
     model = build(case)
     peers.offload_with_fsdp(model, "sim")
     optimizer = workloads.make_optimizer(Job("fsdp"), model.parameters(), fused=True)
-    for index, batch in enumerate(_batches(case, steps), 1):
+    for index, batch in enumerate(_batches(case, warm_up + steps), 1):
         last = index % case.accumulate == 0
         model.set_requires_gradient_sync(last or not sum_on_device)
         mark("forward")
