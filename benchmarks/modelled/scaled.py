@@ -7,22 +7,16 @@ from functools import partial
 from unittest import mock
 
 from lightning_offload.planning import tuning
-from lightning_offload.storage import system
+from lightning_offload.storage import region, system, threads
 from tests import sim
 from tests.sim.build import native
 from tests.sim.turns import untimed
-
-try:
-    from lightning_offload.storage import region, threads
-except ImportError:
-    region = threads = None
 
 
 def ram_held() -> int:
     """Return the bytes of all tensors in RAM. The resident set would be mostly Python and the simulated device."""
     with untimed():
-        regions = region.all_regions() if region else []
-        return native().sim_host_bytes() + sum(each.nbytes for each in regions if each.home == "cpu")
+        return native().sim_host_bytes() + sum(each.nbytes for each in region.all_regions() if each.home == "cpu")
 
 
 @contextmanager
@@ -36,7 +30,7 @@ def scaled(machine: sim.Machine, shrink: int, device_memory: int) -> Iterator[si
         (os, "pwritev", partial(clock.on_disk, "written", os.pwritev)),
         (system, "populate", lambda address, nbytes: clock.on_disk("read", populate, address, nbytes, nbytes=nbytes)),
         (system, "memory_usage", lambda: system.Usage(*[ram_held()] * 2)),
-        *([(threads, "cores", lambda: machine.cores)] if threads else []),
+        (threads, "cores", lambda: machine.cores),
     ]
     sim.reset()
     sim.use_caching_allocator(scale)
