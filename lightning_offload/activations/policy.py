@@ -74,6 +74,9 @@ class Activations:
         """Tell whether everything is kept anyway."""
         return self.policy == "keep" or all(map(self._fits_whole, self.allowance))
 
+    def largest_block(self) -> str | None:
+        return max(self._sizes, key=self._sizes.__getitem__).name if self._sizes else None
+
     def close(self) -> None:
         self.recorder.close()
         self._sizes, self._state = {}, {}
@@ -97,7 +100,7 @@ class Activations:
         """Run `func` as a block's forward, or a part of it."""
         if not torch.is_grad_enabled() or not compat.saved_tensor_hooks_are_allowed() or compat.is_traced():
             return func(*args, **kwargs)
-        call = Call(block, self._last, _outer_hooks())
+        call = Call(block, self._last, outer_hooks())
         if call.outer and not whole:
             # A checkpoint counts the tensors that it is given, and may have had them all the first time.
             return func(*args, **kwargs)
@@ -255,7 +258,7 @@ def _is_small_part(tensor: Tensor, storage: UntypedStorage) -> bool:
     return storage.nbytes() > tuning.SMALL and storage.nbytes() > 8 * tensor.nbytes
 
 
-def _outer_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+def outer_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     hooks = compat.top_saved_tensor_hooks()
     if hooks and isinstance(hooks[0], partial) and hooks[0].args and isinstance(hooks[0].args[0], Call):
         return hooks[0].args[0].outer

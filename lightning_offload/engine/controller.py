@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_offload.activations.logits import BYTES_PER_LOGIT, DeferLargeLogits, classes_of
 from lightning_offload.compat.torch import in_backward, internal, plain_torch
 from lightning_offload.engine.executor import Executor
 from lightning_offload.optim.elementwise import is_elementwise
@@ -46,7 +47,7 @@ class Controller:
         optimizers: Callable[[], Sequence[Optimizer]],
         on_plan: Callable[[Plan], None],
     ) -> None:
-        self._settings, self._devices = settings, devices
+        self._settings, self._devices, self._meter, self._classes = settings, devices, host.meter, 0
         self._indices = [device.index for device in devices if device.type != "cpu"]
         self.budget = Budget(
             default_budgets(self._indices, local_ranks) | settings.max_memory, self._indices or ["cpu"]
@@ -82,13 +83,7 @@ class Controller:
         self.executor.quiesce()
         with plain_torch():
             resident = self.executor.placement.resident(self._layout(), self._optimizers())
-        trim_heap()
-        self.host_gauge.calibrate()
-        self._reset_gauges()
-        staged = {index: self.executor.devices[index].staging_bytes for index in self._indices}
-        base = {
-            place: max(0, each.held() - resident[place] - staged.get(place, 0)) for place, each in self.gauges.items()
-        }
+        base = self._measure_base(resident)
         self.budget.start(base, tuning.CUDA_WARM_UP if self._devices[0].type == "cuda" else tuning.WARM_UP)
         self._replan(_MEASUREMENTS, keep_devices=False, announce=not provisional)
 
@@ -118,6 +113,7 @@ class Controller:
             with plain_torch():
                 resident = executor.placement.resident(inputs.layout, inputs.optimizers)
                 self._params = [each for each in inputs.layout.tensors.values() if isinstance(each, nn.Parameter)]
+                self._classes = classes_of(each for each in self._params if not nn.parameter.is_lazy(each))
             assert self.plan is not None
             self._unallocated = max(0, self.plan.resident["cpu"] - resident["cpu"])
             self._signature = self._sign()
@@ -179,6 +175,24 @@ class Controller:
             self._watchers -= 1
             self._set_watch()
 
+    def count_other_tensors(self) -> None:
+        """Before the first batch: hooks may have made tensors since setup, such as a copy of the model."""
+        assert self.inputs is not None
+        with plain_torch():
+            resident = self.executor.placement.resident(self.inputs.layout, self._optimizers())
+        for place, base in self._measure_base(resident).items():
+            if base > self.budget.base[place] + margin(place, self.budget.limits[place]) // 2:
+                self.budget.base[place], self._signature = base, None
+
+    def _measure_base(self, resident: Mapping[Place, int]) -> Sizes:
+        trim_heap()
+        self.host_gauge.calibrate()
+        self._reset_gauges()
+        staged = {index: self.executor.devices[index].staging_bytes for index in self._indices}
+        return {
+            place: max(0, each.held() - resident[place] - staged.get(place, 0)) for place, each in self.gauges.items()
+        }
+
     def place_loaded_state(self) -> None:
         if self.plan is not None and self.inputs is not None:
             self.executor.quiesce()
@@ -218,19 +232,24 @@ class Controller:
 
     @contextmanager
     def batch(self, batch: object, training: bool) -> Iterator[None]:
-        self._review(batch)
+        self._review(size := batch_size(batch))
         counts = self.has_stepped and training == self._training
-        if self.executor.is_intercepting:
-            with self.host_gauge.in_step(), self.executor.batch(training):
-                yield
-        else:
+        with ExitStack() as stack:
+            if self.executor.is_intercepting:
+                stack.enter_context(self.host_gauge.in_step())
+                stack.enter_context(self.executor.batch(training))
+            # Logits may take a quarter of the room. No batch has more tokens than elements.
+            limit = min(self.budget.limits[place] - self.budget.base[place] for place in self.budget.computes) // 4
+            if BYTES_PER_LOGIT * self._classes * size > limit:
+                chunk = min(limit // 2, (32 if self._indices else 8) * tuning.CHUNK)
+                stack.enter_context(DeferLargeLogits(self._classes, limit, chunk, self._meter))
             yield
         self._batches += counts
 
-    def _review(self, batch: object) -> None:
+    def _review(self, size: int) -> None:
         """Plan again if something was learned, has changed or is about to."""
         assert self.plan is not None
-        size, intercepting = batch_size(batch), self.executor.is_intercepting
+        intercepting = self.executor.is_intercepting
         grows = 0 < 1.02 * self._planned_size < size
         changed = self._sign() != self._signature
         due = self._batches > 0 and self._to_measure > 0
@@ -285,9 +304,38 @@ class Controller:
         return max(0, self._to_measure - 1)
 
     def _too_small(self, place: Place, peak: int) -> BudgetError:
+        assert self.plan is not None
+        activations, base, keeps = (
+            self.executor.activations,
+            self.budget.base[place],
+            self._settings.activations == "keep",
+        )
+        state, saved = self.plan.resident[place] + self.plan.working[place], activations.kept.peak[place]
+        block = activations.largest_block()
+        rest = "the logits and other temporaries of the step" if self._classes else "temporaries of the step"
+        holders = {
+            ("the process itself and tensors that aren't the model's", "free what the run doesn't need"): base,
+            ("weights, gradients and optimizer state", "name smaller blocks in no_split_module_classes"): state,
+            (
+                "saved activations" if keeps or block is None else f"the activations of {block!r}",
+                'pass activations="auto"' if keeps else "use smaller batches with accumulate_grad_batches",
+            ): saved,
+            (rest, "use smaller batches with accumulate_grad_batches"): peak - base - state - saved,
+        }
+        ranked = sorted(((size, *names) for names, size in holders.items() if size > 0), reverse=True)
         smallest = enough_for(place, peak)
-        message = f"max_memory[{place!r}] is {format_size(self.budget.limits[place])}, which is too small. "
-        return BudgetError(f"{message}The smallest budget that works is {format_budget(smallest)}.", place, smallest)
+        # A search for the batch size goes on, with smaller batches that must not be judged by this one.
+        self._reset_gauges()
+        self.budget.start(self.budget.base, 0)
+        self._planned_size, self._signature, self._to_measure, self._batches = 0, None, _MEASUREMENTS, 0
+        return BudgetError(
+            f"max_memory[{place!r}] is {format_size(self.budget.limits[place])}, which is too small: with all offloaded"
+            f" that can be, a batch took {format_size(peak)}. That was "
+            + ", ".join(f"{format_size(size)} for {name}" for size, name, _ in ranked)
+            + f". The smallest budget that works is {format_budget(smallest)}. Raise it, or {ranked[0][2]}.",
+            place,
+            smallest,
+        )
 
     def _has_ram(self, nbytes: int) -> bool:
         return self.host_gauge.held() + 4 * nbytes < self.host_gauge.ceiling

@@ -29,7 +29,7 @@ from lightning_offload.storage.spill import Spill
 from lightning_offload.storage.tensors import has_storage, leaves
 
 # The shares of free RAM that new tensors may take. The rest is for the temporaries of whoever makes them.
-_SHARE_IN_BUILD, _SHARE_IN_STEP = 0.5, 0.8
+_SHARE_IN_BUILD, _SHARE_IN_HOOKS, _SHARE_IN_STEP = 0.5, 0.1, 0.8
 _RUNNING: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
@@ -56,6 +56,7 @@ class Engine:
         self.replicas: Replicas | None = None
         self._hooks: weakref.WeakKeyDictionary[Optimizer, StepHooks] = weakref.WeakKeyDictionary()
         self._discovery, self._signals = ExitStack(), ExitStack()
+        self._before_training: ExitStack | None = None
         self._steps = self._plain_steps = 0
 
     @property
@@ -156,6 +157,8 @@ class Engine:
         self._discovery.close()
         if training and optimizers is not None:
             self._discovery.enter_context(register_optimizer_step_pre_hook(self._notice))
+            self._before_training = ExitStack() if self.is_tight else None
+            self._spill_until_training()
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Take part in the steps of these optimizers, and count their state, in place of any before."""
@@ -171,9 +174,12 @@ class Engine:
     @never_compiled
     def _notice(self, optimizer: Optimizer, *_: object) -> None:
         """Before any optimizer's step: follow those that the user steps without the Trainer's knowledge too."""
-        if optimizer not in self._hooks and not self._plain_steps and (slots := self._executor.placement.slots):
-            if any(param in slots for group in optimizer.param_groups for param in group["params"]):
-                self._hooks[optimizer] = StepHooks(optimizer, self._update)
+        slots, params = (
+            self._executor.placement.slots,
+            (each for group in optimizer.param_groups for each in group["params"]),
+        )
+        if optimizer not in self._hooks and not self._plain_steps and slots and any(map(slots.__contains__, params)):
+            self._hooks[optimizer] = StepHooks(optimizer, self._update)
         if optimizer in self._hooks:
             self._hooks[optimizer].put_innermost(optimizer)
 
@@ -189,8 +195,19 @@ class Engine:
     @contextmanager
     def batch(self, batch: object, *, training: bool) -> Iterator[None]:
         """Surround the user's step for one batch."""
+        if self._before_training is not None:
+            self._before_training.close()
+            if training:
+                self._before_training = None
+                self._controller.count_other_tensors()
         with self._controller.batch(batch, training):
             yield
+        self._spill_until_training()
+
+    def _spill_until_training(self) -> None:
+        """Hooks at the start of a fit copy the model, for an average or a reference."""
+        if self._before_training is not None:
+            self._before_training.enter_context(self.build(share=_SHARE_IN_HOOKS))
 
     @contextmanager
     def backward(self, loss: Tensor, average: Sequence[Tensor] = ()) -> Iterator[None]:
@@ -270,6 +287,8 @@ class Engine:
             stack.callback(self._signals.close)
             stack.callback(self.peaks)
             _RUNNING.discard(self)
+            if self._before_training is not None:
+                self._before_training.close()
             self._discovery.close()
             self.follow(())
             self.replicas = None

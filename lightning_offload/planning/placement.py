@@ -37,8 +37,8 @@ def make_plan(
         devices: The accelerators, in order. Empty when the CPU computes: a number in a map then means "cpu".
         budgets: The ceiling of each place. A place without one is unlimited, and one with 0 is not used.
         overhead: What the process holds in each place anyway.
-        activations: What to set aside in each place. It comes before resident state and a second block of prefetching, and
-            shrinks where nothing else is left to give way.
+        activations: What to set aside in each place. It comes before resident state and a second block of prefetching,
+            and shrinks where nothing else is left to give way.
         runs_on: The devices of an earlier plan, to keep.
         state_on_disk: Send the gradients and optimizer state of weights in RAM to disk, even if they fit.
     """
@@ -137,14 +137,15 @@ class _Problem:
         # Without prefetching, copies and kernels take turns, which costs more than any recomputation. So one block
         # ahead comes before the activations, and a second after them. The size of a piece is RAM's concern alone.
         roomy = {place: max(wished[place], floor, self.rooms[place] // 3) for place, floor in lean.floors.items()}
-        for lookahead in working.LOOKAHEADS:
-            for pace in working.paces(lookahead):
-                draft = self._draft(wished, pace)
-                limits = roomy if lookahead > 1 else {**self.rooms, "cpu": roomy["cpu"]}
-                if draft.over(self.rooms if pace == Pace(1, working.leanest().chunk) else limits) is None:
-                    if lookahead < 2 or pace != working.paces(2)[-1]:
-                        return draft
-        return lean
+        tight = {**self.rooms, "cpu": roomy["cpu"]}
+        attempts = [
+            *((pace, roomy) for pace in working.paces(2)[:-1]),
+            *((pace, tight) for pace in working.paces(1)[:-1]),
+            (working.paces(1)[-1], self.rooms),
+            *((pace, tight) for pace in working.paces(0)[:-1]),
+        ]
+        drafts = ((self._draft(wished, pace), limits) for pace, limits in attempts)
+        return next((draft for draft, limits in drafts if draft.over(limits) is None), lean)
 
     def floors(self) -> dict[Place, int]:
         """Return the least room that works in the devices and RAM together."""

@@ -22,13 +22,16 @@ _DEVICE = re.compile(r"(?:(?!cpu|disk|meta)[a-z_]+:)?(\d+)")
 _SMALLEST_BARE_NUMBER = 1025
 
 
-class BudgetError(ValueError):
+class BudgetError(ValueError, RuntimeError):
     """The budget of `place` is too small. `smallest` is the least that works there, in bytes."""
 
     def __init__(self, message: str, place: Place, smallest: int) -> None:
-        super().__init__(message)
-        self.place = place
-        self.smallest = smallest
+        # Lightning's Tuner knows a batch that is too large by a RuntimeError with these words in its argument.
+        super().__init__(f"{message} (A search for the batch size takes this as CUDA out of memory.)")
+        self._message, self.place, self.smallest = message, place, smallest
+
+    def __str__(self) -> str:
+        return self._message
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Spawned ranks hand their exceptions over by pickle.

@@ -18,11 +18,8 @@ class Pace(NamedTuple):
     chunk: int
 
 
-# From the fastest to the leanest.
-LOOKAHEADS = (2, 1, 0)
-
-
 def paces(lookahead: int) -> list[Pace]:
+    """From the fastest to the leanest."""
     return [Pace(lookahead, tuning.CHUNK // divisor) for divisor in (1, 2, 4)]
 
 

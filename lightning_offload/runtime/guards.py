@@ -132,7 +132,8 @@ def _dispatch(name: str, func: Any, args: Any, kwargs: Any) -> Any:
 _dispatch_uncompiled = compat.never_compiled(_dispatch)
 
 
-def _use(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+def call(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    """Run a function through the owners of the guarded tensors among its arguments."""
     if compat.compiler_is_watching():
         return _dispatch_uncompiled(name, func, args, kwargs)
     return _dispatch(name, func, args, kwargs)
@@ -144,11 +145,11 @@ def _torch_function(cls: type, func: Any, kinds: Any, args: Any = (), kwargs: An
         name = "set " * (name == "__set__") + getattr(func.__self__, "__name__", "")
     elif name == "grad":
         name = "autograd.grad"
-    return _use(name, func, args, kwargs or {})
+    return call(name, func, args, kwargs or {})
 
 
 def _forwarding(name: str, func: Any) -> Any:
-    return lambda *args, **kwargs: _use(name, func, args, kwargs)
+    return lambda *args, **kwargs: call(name, func, args, kwargs)
 
 
 def _get_class(tensor: Tensor) -> type:

@@ -5,6 +5,7 @@ Each method that a strategy has too takes the stock one first.
 
 import copy
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -22,6 +23,7 @@ from lightning_offload.engine import Engine, Settings
 from lightning_offload.integrations.trainer import building, clipping, progress
 from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO, within_budget
 from lightning_offload.planning.result import Plan
+from lightning_offload.planning.sizes import BudgetError
 
 log = logging.getLogger(__name__)
 
@@ -133,8 +135,20 @@ class Run:
 
     def training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._follow_optimizers()
-        with self.engine.batch(args[:1], training=True):
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self.engine.batch(args[:1], training=True))
+            except BudgetError as error:
+                raise self._with_checkpoint(error) from None
             return stock(*args, **kwargs)
+
+    def _with_checkpoint(self, error: BudgetError) -> BudgetError:
+        """The error comes between two batches, so no training need be lost. Other ranks would not join a save."""
+        trainer, folder = self._trainer, getattr(self._trainer.checkpoint_callback, "dirpath", None)
+        if folder is None or not trainer.global_step or trainer.world_size > 1:
+            return error
+        trainer.save_checkpoint(path := os.path.join(folder, f"over-budget-step={trainer.global_step}.ckpt"))
+        return BudgetError(f"{error} Resume with ckpt_path={path!r}.", error.place, error.smallest)
 
     def evaluation_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.engine.batch(args[:1], training=False):
