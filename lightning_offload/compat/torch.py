@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses. tests/compat/test_torch.py has a test for each."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import attrgetter
 from typing import Any
@@ -24,18 +24,16 @@ foreach_clamp_min_, foreach_clamp_max_ = torch._foreach_clamp_min_, torch._forea
 
 # Modes
 
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_torch_function = _C.DisableTorchFunction
 function_modes_are_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 in_dispatch_mode: Callable[[], int] = _C._len_torch_dispatch_stack
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 outside_transforms = temporarily_clear_interpreter_stack
-NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 _frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
 _VERSIONING = _C.DispatchKey.ADInplaceOrView
 
 
-class EagerDispatchMode(TorchDispatchMode):
+class EagerDispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode that leaves torch.compile working inside it."""
 
     supports_higher_order_operators = True
@@ -311,13 +309,46 @@ def put_step_hooks_innermost(optimizer: Optimizer, before: int, after: int) -> N
     optimizer._optimizer_step_post_hooks.move_to_end(after, last=False)
 
 
-def is_wrapped_by_scheduler(step: Any) -> bool:
-    return hasattr(step, "_wrapped_by_lr_sched")
-
-
 UNSCALE_METHOD = "_unscale_grads_"  # Of a GradScaler: (optimizer, inv_scale, found_inf, allow_fp16).
 
 
 def scale_on_device(scaler: torch.amp.GradScaler) -> Tensor | None:
     """Return the scaler's scale without waiting for the device."""
     return scaler._get_scale_async()
+
+
+# Schedulers
+
+LAST_RATES = "_last_lr"  # What `get_last_lr` returns.
+
+
+def inner_schedulers(scheduler: Any) -> Sequence[Any]:
+    """Return those that a sequential or chained scheduler is made of."""
+    return getattr(scheduler, "_schedulers", ())
+
+
+# Deferred logits
+
+no_torch_dispatch = _C._DisableTorchDispatch
+
+
+def version_if_counted(tensor: Tensor) -> int:
+    """Count the edits in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else version(tensor)
+
+
+def without_memory(cls: Any, layout: Tensor, device: torch.device) -> Any:
+    """Make a `cls` shaped like `layout`, whose `__torch_dispatch__` also hears when C++ asks for its sizes."""
+    tensor = Tensor._make_wrapper_subclass(
+        cls,
+        layout.shape,
+        strides=layout.stride(),
+        storage_offset=layout.storage_offset(),
+        dtype=layout.dtype,
+        device=device,
+        dispatch_sizes_strides_policy="sizes",
+    )
+    # C++ that takes the address before it asks anything gets an error, not a null pointer.
+    with no_torch_function():
+        _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor

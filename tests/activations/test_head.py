@@ -13,8 +13,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from lightning_offload.activations.head import deferred_linear, is_deferred, private
+from lightning_offload.activations.head import deferred_linear, is_deferred
 from lightning_offload.activations.head import loss as head_loss
+from lightning_offload.compat.torch import no_torch_function
 from tests import parity, sim
 
 BATCH, TIME, WIDTH, CLASSES = 3, 6, 8, 37
@@ -306,7 +307,7 @@ def test_questions_about_the_tensor_compute_nothing():
 
     def use(linear, *tensors):
         logits = linear(*tensors)
-        with private.no_torch_function():
+        with no_torch_function():
             answers = logits.shape, logits.nbytes, logits.device
         answers = answers, ask(logits), ask(logits[:, 1:]), ask(logits.detach()), ask(logits.mT.double())
         flat_loss(logits).backward()

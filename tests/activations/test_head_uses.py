@@ -16,7 +16,8 @@ from torch.autograd import forward_ad
 from torch.utils.dlpack import to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_offload.activations.head import deferred_linear, is_deferred, preserve_deferred, private
+from lightning_offload.activations.head import deferred_linear, is_deferred, preserve_deferred
+from lightning_offload.compat.torch import no_torch_function
 from tests.activations.test_head import CLASSES, DEVICES, STEPS, compare, flat_loss, operands
 
 
@@ -187,7 +188,7 @@ def test_raw_memory(read):
 def test_cpp_that_asks_for_a_size_first_finds_the_values():
     def use(linear, *tensors):
         logits = linear(*tensors).detach()[1]
-        with private.no_torch_function():
+        with no_torch_function():
             assert torch.Tensor.numel(logits)
         return torch.from_dlpack(to_dlpack(logits))
 

@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from lightning_offload.activations.head.private import version
 from lightning_offload.activations.head.recipe import Layer, Recipe
+from lightning_offload.compat.torch import version_if_counted
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Source:
     """The layer's operands, for as long as some logits have yet to be computed from them."""
 
     def __init__(self, layer: Layer) -> None:
-        self._layer, self._version = layer, version(layer.weight)
+        self._layer, self._version = layer, version_if_counted(layer.weight)
         self.shared_weight: Tensor | None = layer.weight
 
     @property
@@ -48,12 +48,12 @@ class Source:
         return self._layer
 
     def is_stale(self) -> bool:
-        return version(self._layer.weight) != self._version
+        return version_if_counted(self._layer.weight) != self._version
 
     def copy_weight(self) -> None:
         with torch.inference_mode(self._layer.input.is_inference()), torch.enable_grad():
             self._layer = self._layer._replace(weight=self.layer.weight.clone())
-        self._version, self.shared_weight = version(self._layer.weight), None
+        self._version, self.shared_weight = version_if_counted(self._layer.weight), None
 
 
 @dataclass(eq=False)

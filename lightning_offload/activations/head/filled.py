@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_offload.activations.head.private import never_compiled, no_torch_dispatch, no_torch_function
+from lightning_offload.compat.torch import never_compiled, no_torch_dispatch, no_torch_function
 
 _DATA: Any = Tensor.data
 

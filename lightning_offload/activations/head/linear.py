@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_offload.activations.head import private
 from lightning_offload.activations.head.family import Family, Memory, Source
 from lightning_offload.activations.head.graph import Product
 from lightning_offload.activations.head.recipe import Layer, Recipe, is_dense
 from lightning_offload.activations.head.tensor import DeferredLogits, State, following, is_deferred
+from lightning_offload.compat import torch as compat
 
 _FAMILIES: WeakSet[Family] = WeakSet()
 
@@ -51,8 +51,8 @@ def deferred_linear(
         context: Entered around what is computed or saved for backward after this call has returned.
     """
     dtype = None
-    if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or private.in_transform()):
-        with private.no_torch_function():
+    if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or compat.in_transform()):
+        with compat.no_torch_function():
             dtype = _product_dtype(input, weight, bias)
     if dtype is None:
         return F.linear(input, weight, bias)
@@ -85,7 +85,7 @@ def preserve_deferred(written: Iterable[Tensor] | None = None) -> None:
             waiting.setdefault(memory.source, {})[memory] = tensor
     if not waiting:
         return
-    with private.no_torch_function():
+    with compat.no_torch_function():
         storages = None if written is None else {each.untyped_storage() for each in written if is_dense(each)}
         for source, tensors in waiting.items():
             weight = source.shared_weight

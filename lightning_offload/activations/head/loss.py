@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_offload.activations.head.chunks import LogProbabilities, Softmax
 from lightning_offload.activations.head.family import Family
-from lightning_offload.activations.head.private import no_torch_dispatch
 from lightning_offload.activations.head.recipe import Layer, Recipe, as_written, is_constant
+from lightning_offload.compat.torch import no_torch_dispatch
 
 
 @cache

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
-from lightning_offload.activations.head.private import no_torch_function
+from lightning_offload.compat.torch import no_torch_function
 
 aten = torch.ops.aten
 ALL_CLASSES = slice(None)

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_offload.activations.head import private
 from lightning_offload.activations.head.family import Family, Memory
 from lightning_offload.activations.head.filled import Logits, map_tensors
 from lightning_offload.activations.head.graph import Anchor, Tanh
 from lightning_offload.activations.head.loss import CrossEntropy
 from lightning_offload.activations.head.recipe import VIEWS, Recipe, Step, as_written, follow, is_constant
+from lightning_offload.compat import torch as compat
 
 
 def _functions(names: str) -> set[Any]:
@@ -58,7 +58,7 @@ class State:
 def following(family: Family) -> Iterator[None]:
     before, family.following = family.following, True
     try:
-        with private.no_torch_function():
+        with compat.no_torch_function():
             yield
     finally:
         family.following = before
@@ -71,14 +71,14 @@ class DeferredLogits(Logits):
 
     @staticmethod
     def make(state: State) -> "DeferredLogits":
-        tensor = private.without_memory(DeferredLogits, state.layout, state.recipe.rows.device)
+        tensor = compat.without_memory(DeferredLogits, state.layout, state.recipe.rows.device)
         tensor._state = state
         state.family.members[id(tensor)] = tensor
         return tensor
 
     def _fill(self) -> Tensor:
         state = self._state
-        with private.no_torch_function(), private.no_torch_dispatch(), private.outside_transforms():
+        with compat.no_torch_function(), compat.no_torch_dispatch(), compat.outside_transforms():
             device, layout = self.device, state.layout
             with torch.inference_mode(self.is_inference()), as_written(device):
                 plain = torch.empty(0, dtype=layout.dtype, device=device)
@@ -95,7 +95,7 @@ class DeferredLogits(Logits):
         with following(state.family):
             return (
                 state.memory.storage is None
-                and not private.in_transform()
+                and not compat.in_transform()
                 and self.is_inference() == torch.is_inference_mode_enabled()
                 # A custom Function gives the tensors that it returns a node of its own.
                 and self.grad_fn is state.node
@@ -104,14 +104,14 @@ class DeferredLogits(Logits):
             )
 
     @classmethod
-    @private.never_compiled
+    @compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors: list[Tensor] = []
         map_tensors(tensors.append, (args, kwargs))
         deferred = [tensor for tensor in tensors if isinstance(tensor, DeferredLogits)]
         if not deferred:  # They are in a container that we don't open, so the operators will have to fill them.
-            with private.no_torch_function():
+            with compat.no_torch_function():
                 return func(*args, **kwargs)
         logits = deferred[0]
         family = logits._state.family
@@ -152,7 +152,7 @@ class DeferredLogits(Logits):
         return None
 
     @classmethod
-    @private.never_compiled
+    @compat.never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         reflected = func in _REFLECTABLE and isinstance(args[1], DeferredLogits)

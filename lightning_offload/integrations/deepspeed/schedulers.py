@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR
 
+from lightning_offload.compat.torch import LAST_RATES, inner_schedulers
 from lightning_offload.integrations.deepspeed.components import arguments_of, check_params, look_up, subclasses_in
 from lightning_offload.integrations.deepspeed.curves import CURVES, Curve
 from lightning_offload.integrations.deepspeed.keys import AUTO, ignored
@@ -110,7 +111,7 @@ def move_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
         elif old.get("initial_lr"):
             new["lr"] = old["lr"] * (new["initial_lr"] / old["initial_lr"])
     for part in parts:
-        for name, key in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
+        for name, key in (("base_lrs", "initial_lr"), (LAST_RATES, "lr")):
             if hasattr(part, name):
                 setattr(part, name, [group[key] for group in optimizer.param_groups])
 
@@ -128,7 +129,7 @@ def point_at(scheduler: Any, optimizer: Optimizer) -> None:
 
 def _parts(scheduler: Any) -> Iterator[Any]:
     yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
+    for inner in inner_schedulers(scheduler):
         yield from _parts(inner)
 
 
