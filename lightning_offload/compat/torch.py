@@ -95,9 +95,9 @@ class plain_torch:
 
     def __exit__(self, *_: object) -> None:
         thread.depth -= 1
+        _C._set_grad_enabled(self._had_grad)  # First, or a function mode would hear of it.
         for context in reversed(self._contexts):
             context.__exit__(None, None, None)
-        _C._set_grad_enabled(self._had_grad)
 
 
 @contextmanager
