@@ -24,6 +24,7 @@ foreach_clamp_min_, foreach_clamp_max_ = torch._foreach_clamp_min_, torch._forea
 
 # Modes
 
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_torch_function = _C.DisableTorchFunction
 function_modes_are_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 in_dispatch_mode: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -33,7 +34,7 @@ _frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
 _VERSIONING = _C.DispatchKey.ADInplaceOrView
 
 
-class EagerDispatchMode(_python_dispatch.TorchDispatchMode):
+class EagerDispatchMode(TorchDispatchMode):
     """A dispatch mode that leaves torch.compile working inside it."""
 
     supports_higher_order_operators = True
