@@ -306,8 +306,8 @@ def apply_to_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) ->
 
 def put_step_hooks_innermost(optimizer: Optimizer, before: int, after: int) -> None:
     """Make two hooks, by their ids, the last to run before the optimizer's step and the first after it."""
-    optimizer._optimizer_step_pre_hooks.move_to_end(before)
-    optimizer._optimizer_step_post_hooks.move_to_end(after, last=False)
+    optimizer._optimizer_step_pre_hooks.move_to_end(before)  # type: ignore[attr-defined]
+    optimizer._optimizer_step_post_hooks.move_to_end(after, last=False)  # type: ignore[attr-defined]
 
 
 UNSCALE_METHOD = "_unscale_grads_"  # Of a GradScaler: (optimizer, inv_scale, found_inf, allow_fp16).

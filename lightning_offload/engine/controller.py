@@ -188,7 +188,7 @@ class Controller:
         trim_heap()
         self.host_gauge.calibrate()
         self._reset_gauges()
-        staged = {index: self.executor.devices[index].staging_bytes for index in self._indices}
+        staged: Sizes = {index: self.executor.devices[index].staging_bytes for index in self._indices}
         return {
             place: max(0, each.held() - resident[place] - staged.get(place, 0)) for place, each in self.gauges.items()
         }

@@ -25,7 +25,7 @@ _ELEMENTWISE = {
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
-    """Tell whether the step is exactly that of a class which we know. A subclass or a patch may have changed anything."""
+    """Tell whether the step is exactly that of a known class. A subclass or a patch may have changed anything."""
     if type(optimizer) not in _ELEMENTWISE or any(group.get("differentiable") for group in optimizer.param_groups):
         return False
     step: Any = type(optimizer).step

@@ -112,7 +112,8 @@ def _state_in_pieces(optimizer: Optimizer, slot: Slot) -> dict[str, Source] | No
     group, param = slot.group, slot.param
     if not group.is_guarded:
         slot.examine()
-    if not slot.is_regular or guards.class_of(param).__torch_function__ is not nn.Parameter.__torch_function__:
+    cls: Any = guards.class_of(param)
+    if not slot.is_regular or cls.__torch_function__ is not nn.Parameter.__torch_function__:
         return None
     if group.gradients.state(slot.index) is GradientState.REAL:
         grad = param.grad

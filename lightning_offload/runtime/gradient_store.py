@@ -46,7 +46,7 @@ def overlaps(cells: Mapping[int, Cell], first: int, piece: Tensor) -> Iterator[t
 
 
 class GradientStore:
-    """Call it under `plain_torch()` and the device's lock. With an accelerator its arithmetic runs on the host's thread."""
+    """Call it under `plain_torch()` and the device's lock. With an accelerator it computes on the host's thread."""
 
     def __init__(self, cells: Sequence[Cell], dtype: torch.dtype, device: Device) -> None:
         self._cells, self.dtype, self._device, self._host = cells, dtype, device, device.host

@@ -54,7 +54,7 @@ class _Accumulator:
 
 
 class Gradients(Watcher):
-    """Backward calls it on the device's thread and the CPU's. Unless it says otherwise, call it under `plain_torch()`."""
+    """Backward calls it on the device's thread and the CPU's. Unless noted, call it under `plain_torch()`."""
 
     def __init__(
         self, params: Sequence[Tensor], cells: Sequence[Cell], device: Device, finish_update: Callable[[], None]
@@ -309,7 +309,7 @@ class Gradients(Watcher):
         first = {index: grad for index, grad in grads.items() if index not in store.held and self._device.wants_norms}
         host, values = self._device.host, list(first.values())
         if values and not values[0].is_cpu:
-            norms = foreach_norm(values, 2.0, dtype=self._dtype)
+            norms = list(foreach_norm(values, 2.0, dtype=self._dtype))
         else:
             norms = [host_norm(flat(each), self._dtype, host.buffers.take, host.piece_length) for each in values]
         return dict.fromkeys(grads) | dict(zip(first, norms, strict=True))

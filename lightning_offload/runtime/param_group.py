@@ -133,7 +133,7 @@ class ParamGroup:
 
     def evict(self, kind: str) -> tuple[int, int]:
         """Send one field of `homes` to the disk. Return the bytes that it took in RAM, and about what it would."""
-        self.homes = self.homes._replace(**{kind: "disk"})
+        self.homes = self.homes._replace(**{kind: "disk"})  # type: ignore[arg-type]
         trains = self.gradients.trains
         extents = {"weight": self.extents()[:1], "grad": self.gradients.extents(), "state": self.state.extents.values()}
         freed = sum(extent.nbytes for extent in extents[kind] if extent.region.home == "cpu")

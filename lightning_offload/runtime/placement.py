@@ -100,7 +100,7 @@ class Placement:
         self._close([group for group in self.groups if not self._stays(group, wanted, plan, what)])
         moves = [(keys, plan.homes[keys[0]].weight) for keys in wanted.values()]
         grouped = {key for keys in wanted.values() for key in keys}
-        work: list[tuple[Place, int, Callable[[], None]]] = [
+        work: list[tuple[Place, int, Callable[[], object]]] = [
             (home, sum(what.costs[key].total for key in keys), partial(self._place_group, keys, plan, what))
             for keys, home in moves
         ]
@@ -126,7 +126,7 @@ class Placement:
     def _run(self, work: list[tuple[Place, int, Callable[[], None]]]) -> None:
         freed = 0
         for nbytes, move in self._progress("Placing the model", [(nbytes, (nbytes, move)) for _, nbytes, move in work]):
-            freed += nbytes if move() else 0  # type: ignore[func-returns-value]
+            freed += nbytes if move() else 0
             # The next step would have to fault all its pages in again, so only where the heap has lost something.
             if freed > 8 * tuning.CHUNK:
                 freed = 0

@@ -41,7 +41,7 @@ class Scope:
         self.block, self.modules = block, modules
         self.uses: dict[Slot, Use] = {}
         self.hides_weights = False  # Whether the modules' attributes are stand-ins.
-        self.cleanups: list[Callable[[], None]] = []
+        self.cleanups: list[Callable[[], object]] = []
 
     def end(self) -> None:
         while guards.before_next_use:
@@ -184,7 +184,7 @@ class Router:
             if not slot.group.is_exclusive():
                 with compat.internal():
                     self.aliased[key := compat.storage_id(slot.param)] = slot
-                scope.cleanups.append(lambda: self.aliased.pop(key, None) and None)
+                scope.cleanups.append(lambda: self.aliased.pop(key, None))
         elif linked:
             with compat.internal():
                 relink = use.tensor.grad_fn is None and slot.param.requires_grad

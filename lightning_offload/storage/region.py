@@ -53,7 +53,8 @@ class Region:
         if self.file is not None and self.home == "disk":
             self.file.transfer(address, self.offset + start, system.round_up(nbytes, system.PAGE), write)
         else:
-            ctypes.memmove(*(self.address + start, address)[:: 1 if write else -1], nbytes)
+            target, source = (self.address + start, address) if write else (address, self.address + start)
+            ctypes.memmove(target, source, nbytes)
 
     def unmap(self, address: int, nbytes: int) -> None:
         """Take pages that lie on disk out of the resident set. Any thread may call it."""

@@ -193,7 +193,7 @@ class OffloadStrategy(ReplicaStrategy):
 
     def _sync_buffers(self, training: bool) -> None:
         """Take rank 0's buffers when DistributedDataParallel would: in the step after one that reduced gradients."""
-        module, replicas = self.lightning_module, self.engine and self.engine.replicas
+        module, replicas = self.lightning_module, self.engine.replicas if self.engine else None
         if replicas is not None and module is not None and module.trainer.state.fn == TrainerFn.FITTING:
             if self._buffers_due:
                 replicas.broadcast(list(module.buffers()))
