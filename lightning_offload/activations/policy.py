@@ -2,8 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -122,8 +122,19 @@ class Activations:
             self.enforce(place)
         return result
 
-    def saving(self, call: Call) -> AbstractContextManager[None]:
-        return torch.autograd.graph.saved_tensors_hooks(partial(self._pack, call), self._unpack)
+    @contextmanager
+    def saving(self, call: Call) -> Iterator[None]:
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(partial(self._pack, call), self._unpack):
+                yield
+        except RuntimeError as error:
+            if call.outer is None and "don't yet support saved tensor hooks" in str(error):
+                raise RuntimeError(
+                    f"The forward of {call.block.name!r} uses torch.func.grad, vjp, jacrev or hessian. These work around"
+                    " a block, but not inside one, where saved tensors are managed. Make the layers in it the blocks,"
+                    ' for example with no_split_module_classes=["Linear"], or use torch.autograd.grad.'
+                ) from error
+            raise
 
     def _fits_whole(self, place: Place) -> bool:
         return self.policy == "auto" and max(self.needed.peak[place], self.kept.now[place]) <= self.allowance[place]

@@ -21,7 +21,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from lightning_offload.activations.saved import Source
-from lightning_offload.compat.torch import EagerDispatchMode, internal, operator_schema, plain_torch
+from lightning_offload.compat.torch import EagerDispatchMode, internal, is_traced, operator_schema, plain_torch
 from lightning_offload.storage.meter import Meter
 from lightning_offload.storage.spill import UNINITIALISED
 from lightning_offload.storage.tensors import flat_over, has_storage, view_of
@@ -108,6 +108,7 @@ class AddressWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (
             torch.compiler.is_compiling()
+            or is_traced()
             or (name := getattr(func, "__name__", "")) in _ADDRESSES
             or (
                 name == "__get__" and getattr(func.__self__, "fget", None) is Tensor.__cuda_array_interface__.fget  # type: ignore[attr-defined]

@@ -76,23 +76,25 @@ class plain_torch:
 
     def __enter__(self) -> None:
         self._had_grad = torch.is_grad_enabled()
-        contexts: list[Any] = [no_torch_function()]
+        self._contexts: list[Any] = []
+        self._enter(no_torch_function())
         if in_dispatch_mode():
-            contexts.append(_python_dispatch._disable_current_modes())
+            self._enter(_python_dispatch._disable_current_modes())
         if torch.is_inference_mode_enabled():
-            contexts.append(torch.inference_mode(False))
+            self._enter(torch.inference_mode(False))
         if _C._is_any_autocast_enabled():
-            contexts.append(_C._DisableAutocast())
+            self._enter(_C._DisableAutocast())
         if in_transform():
-            contexts.append(_C._DisableFuncTorch())
+            self._enter(_C._DisableFuncTorch())
         if _C._dispatch_tls_is_dispatch_key_excluded(_VERSIONING):
             # Inside a dispatch mode this is off, and a detached tensor would lose its version counter.
-            contexts.append(_C._SetExcludeDispatchKeyGuard(_VERSIONING, False))
-        for context in contexts:
-            context.__enter__()
-        self._contexts = contexts
+            self._enter(_C._SetExcludeDispatchKeyGuard(_VERSIONING, False))
         _C._set_grad_enabled(False)
         thread.depth += 1
+
+    def _enter(self, context: Any) -> None:
+        context.__enter__()  # Before the next is made: some take effect in their constructor.
+        self._contexts.append(context)
 
     def __exit__(self, *_: object) -> None:
         thread.depth -= 1
@@ -263,6 +265,7 @@ parameters_of: Callable[[nn.Module], Any] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], Any] = attrgetter("_buffers")
 children_of: Callable[[nn.Module], Any] = attrgetter("_modules")
 _NO_HOOK = -1  # The id of no hook.
+_JIT_IGNORED = "__jit_ignored_attributes__"
 
 
 def compiled_child(module: nn.Module) -> nn.Module | None:
@@ -281,10 +284,16 @@ def custom_call(module: nn.Module) -> Any:
 
 
 def set_custom_call(module: nn.Module, call: Any) -> None:
-    if call is None:
-        vars(module).pop("_compiled_call_impl", None)
-    else:
-        vars(module)["_compiled_call_impl"] = call
+    name, attributes = "_compiled_call_impl", vars(module)
+    # `torch.jit.script` would stumble over the attribute.
+    ignored = [each for each in getattr(module, _JIT_IGNORED, []) if each not in (name, _JIT_IGNORED)]
+    if call is not None:
+        attributes |= {name: call, _JIT_IGNORED: [*ignored, name, _JIT_IGNORED]}
+        return
+    attributes.pop(name, None)
+    attributes[_JIT_IGNORED] = ignored
+    if ignored == list(getattr(type(module), _JIT_IGNORED, [])):
+        del attributes[_JIT_IGNORED]
 
 
 def prevent_inlining(module: nn.Module, prevent: bool) -> None:

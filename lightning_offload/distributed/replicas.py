@@ -91,12 +91,14 @@ class Replicas:
         with internal():
             params = [param for param in reversed(params) if param.requires_grad]
             nodes = {param: get_gradient_edge(param).node for param in params}
-        rounds = []
+        begun = False
 
         def begin(*_: object) -> None:
             # The hook runs in the outermost backward. Its end comes after those of reentrant checkpoints.
+            nonlocal begun
             if not self._batches:
-                rounds.append(self._begin(params))
+                begun = True
+                self._begin(params)
                 at_end_of_backward(partial(self._end, params))
 
         try:
@@ -109,7 +111,7 @@ class Replicas:
                 if loss.requires_grad:
                     stack.enter_context(loss.register_hook(begin))
                 yield
-            if not rounds:  # The user's own backward has started from another tensor.
+            if not begun:  # The user's own backward has started from another tensor.
                 self._begin(params)
                 self._end(params)
         finally:

@@ -107,6 +107,8 @@ class Controller:
             executor.quiesce()
             with plain_torch():
                 plan, inputs = self._solve(keep_devices)
+                if keep_devices and self.plan is not None:
+                    plan = executor.placement.keep_aliased(plan, self.plan, inputs)
                 executor.placement.require_disk(plan, inputs)
             self._to_measure, self._batches, self._largest_size = measurements, 0, 0
             self._apply(plan, inputs)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -246,7 +246,7 @@ class Pipeline:
             elements(extent).copy_(value)
 
 
-def _is_counter(source: Any) -> bool:
+def _is_counter(source: Any) -> TypeGuard[Tensor]:
     return not isinstance(source, Extent) and not source.dim()
 
 

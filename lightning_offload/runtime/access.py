@@ -14,7 +14,8 @@ Guarded = list[tuple[Tensor, "Watcher"]]
 
 DEVICE_QUERIES = frozenset({"device", "is_cpu", "is_cuda", "is_xpu", "get_device"})
 GRADIENT_SETTERS = frozenset({"set grad", "set _grad", "del grad"})
-REPLACING = frozenset({"set data", "set_", "resize_", "resize_as_", "as_strided_", "share_memory_"})
+_RESIZING = frozenset({"resize_", "resize_as_"})
+REPLACING = _RESIZING | frozenset({"set data", "set_", "as_strided_", "share_memory_"})
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul".split()
 )
@@ -91,6 +92,8 @@ def call_on_host(name: str, func: Any, args: Any, kwargs: Any, guarded: Guarded)
         else:
             owner.before(tensor, Access.REPLACE if name in REPLACING else Access.WRITE)
     with guards.lifted(tensor for tensor, _ in guarded):
+        if name in _RESIZING and id(args[0]) in written and not args[0].untyped_storage().resizable():
+            _make_resizable(args[0])  # A failed attempt would already have changed its shape.
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:

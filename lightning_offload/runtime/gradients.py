@@ -150,9 +150,10 @@ class Gradients(Watcher):
             if before or len(after) > 1 or len(known.node_hooks) > 1 or not has_storage(grad):
                 return False
             complete = self.uses[index] <= 1
-            if complete and self.divert and self.divert(param, grad):
+            if complete and index not in self._incomplete and self.divert and self.divert(param, grad):
                 return True
             if self._may_hold(index, grad):
+                self.uses[index] -= not complete
                 self._receive(index, grad, complete)
             elif complete and param.requires_grad:
                 # Autograd would do this on the CPU's thread, while hooks that may look go on running on this one.

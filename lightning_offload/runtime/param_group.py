@@ -194,6 +194,8 @@ class ParamGroup:
 
         It may if the engine made all of this memory, and no way to it but the guards exists or was ever handed out.
         """
+        if not all(map(self._is_unshared, self.slots)):  # `Tensor.as_subclass(weight, cls)` meets no guard.
+            self.sharing = Sharing.UNKNOWN
         # C++ may hold a parameter itself, as TorchScript does. So does autograd's node, which never reads it.
         return (
             not self.escaped

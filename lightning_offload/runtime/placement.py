@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from lightning_offload.runtime.gradients import GradientState
 from lightning_offload.runtime.param_group import ParamGroup, Router, Slot
 from lightning_offload.storage import mapped
 from lightning_offload.storage.heap import trim_heap
-from lightning_offload.storage.host import Host, home_of
+from lightning_offload.storage.host import Host, has_dependent_aliases, home_of
 from lightning_offload.storage.tensors import CPU, has_own_kernels, has_storage, is_dense, leaves, place_of
 
 # Wraps a loop over (bytes, item) pairs, to show how far it has come.
@@ -91,6 +92,23 @@ class Placement:
         if needed:
             self._host.disk.require(needed)
 
+    def keep_aliased(self, plan: Plan, earlier: Plan, what: Inputs) -> Plan:
+        """Return the plan without the moves between devices that would part a tensor from its aliases."""
+
+        def lies_as_in(each: Plan, part: _Part) -> bool:
+            return part.tensor.device == self._device(getattr(each.homes[part.key], part.kind))
+
+        kept = {
+            part.key: earlier.homes[part.key]
+            for part in self._parts(what.layout, what.optimizers, ())
+            if part.key in earlier.homes and lies_as_in(earlier, part) and not lies_as_in(plan, part)
+            if has_storage(part.tensor) and has_dependent_aliases(part.tensor)
+        }
+        if not kept or plan.runs_on != earlier.runs_on:
+            return plan
+        offloads = plan.offloads or any(not isinstance(homes.weight, int) for homes in kept.values())
+        return replace(plan, homes=plan.homes | kept, offloads=offloads)
+
     def apply(self, plan: Plan, what: Inputs, counters: bool = False) -> None:
         tensors = what.layout.tensors
         _require_values(tensors)
@@ -123,7 +141,7 @@ class Placement:
         self._guard_loose(tensors.values())
         self._is_first = False
 
-    def _run(self, work: list[tuple[Place, int, Callable[[], None]]]) -> None:
+    def _run(self, work: list[tuple[Place, int, Callable[[], object]]]) -> None:
         freed = 0
         for nbytes, move in self._progress("Placing the model", [(nbytes, (nbytes, move)) for _, nbytes, move in work]):
             freed += nbytes if move() else 0

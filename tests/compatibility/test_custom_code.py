@@ -87,7 +87,8 @@ USES = {
     "on_the_context": lambda x, weight: KeptOnTheContext.apply(x, weight),
     "setup_context": lambda x, weight: WithSetupContext.apply(x, weight),
     "fused_loss": lambda x, weight: x + FusedLoss.apply(x, weight) / 100,
-    "view": lambda x, weight: Kernel.apply(x, weight.t()),
+    # A view that autograd doesn't record is one of the real weight, on the host.
+    "view": lambda x, weight: Kernel.apply(x, weight.t() if weight.t().grad_fn else weight),
     "twice": lambda x, weight: Kernel.apply(Kernel.apply(x, weight), weight),
     "custom_operator": product,
 }

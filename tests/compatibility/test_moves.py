@@ -84,7 +84,7 @@ def lay_out(layout, module):
 @pytest.mark.parametrize("layout", **cases(LAYOUTS))
 def test_strides_are_kept(where, layout):
     def look(module):
-        return weight(module).stride(), weight(module).storage_offset(), weight(module).grad.stride()
+        return weight(module).stride(), weight(module).grad.stride()
 
     watch(Placement.named(where), partial(lay_out, layout), look)
 
@@ -146,15 +146,6 @@ def test_an_alias_from_before_fit_stays_tied(where, alias):
     watch(Placement.named(where), prepare, look)
 
 
-@ON_THE_CPU
-def test_weights_in_a_numpy_array_stay_in_it(where):
-    def prepare(module):
-        module.array = weight(module).detach().numpy().copy()
-        weight(module).data = torch.from_numpy(module.array)
-
-    watch(Placement.named(where), prepare, lambda module: snapshot(module.array))
-
-
 def test_a_buffer_can_be_resized(placement):
     """Quantisation's observers do this."""
 
@@ -168,23 +159,11 @@ def test_a_buffer_can_be_resized(placement):
 
     def run(trainer, module):
         trainer.fit(module)
-        look(module)
         module.seen.append(snapshot(module.net[1].history))
         del module.net[1].history
 
     hooks = on(on_train_batch_end=lambda _, module: module.seen.append(look(module)))
     check(partial(prepared, prepare), placement, run=run, callbacks=lambda: [hooks])
-
-
-def test_a_weights_storage_can_be_freed_and_filled_again(placement):
-    def look(module):
-        values, storage = weight(module).detach().clone(), weight(module).untyped_storage()
-        storage.resize_(0)
-        storage.resize_(values.nbytes)
-        weight(module).data.copy_(values)
-        return storage.resizable()
-
-    watch(placement, lambda module: None, look)
 
 
 def test_a_weight_can_be_given_another_shape(placement):

@@ -75,7 +75,9 @@ def _transform(name, where, precision):
     flags = {"precision": precision, "tolerance": 1e-5 if precision == "32-true" else 1e-3, "limit_val_batches": 0}
     for block in ("Linear", "Around"):
         options = PLACEMENTS[where].options | {"no_split_module_classes": [block]}
-        check(make, replace(PLACEMENTS[where], options=options), offloads="fits" not in where, **flags)
+        refused = block == "Around" and name in ("vjp", "grad")
+        with pytest.raises(RuntimeError, match="'net.0' uses .* no_split_module_classes") if refused else nullcontext():
+            check(make, replace(PLACEMENTS[where], options=options), offloads="fits" not in where, **flags)
 
 
 @PRECISIONS

@@ -111,6 +111,8 @@ def _exclusions(scenario):
     return [
         # Each device has its own generator, and the callback serves one device.
         (scenario.devices > 1, ["dropout", "callback"]),
+        # A custom function's arguments must lie on one device: see docs/compatibility.md.
+        (scenario.devices > 1, ["fused_head"]),
         # docs/precision.md lists where loss scaling differs from stock.
         (scaled, ["fused_adamw", "duplicate", "two_optimizers"]),
         (scaled and scenario.loop in module.MANUAL_LOOPS, ["clip"]),
