@@ -130,8 +130,8 @@ class Activations:
         except RuntimeError as error:
             if call.outer is None and "don't yet support saved tensor hooks" in str(error):
                 raise RuntimeError(
-                    f"The forward of {call.block.name!r} uses torch.func.grad, vjp, jacrev or hessian. These work around"
-                    " a block, but not inside one, where saved tensors are managed. Make the layers in it the blocks,"
+                    f"The forward of {call.block.name!r} uses torch.func.grad, vjp, jacrev or hessian, which work"
+                    " around a block but not inside one. Make the layers in it the blocks,"
                     ' for example with no_split_module_classes=["Linear"], or use torch.autograd.grad.'
                 ) from error
             raise

@@ -24,7 +24,7 @@ HIDDEN_WRITERS = frozenset(
     """embedding embedding_bag batch_norm native_batch_norm cudnn_batch_norm instance_norm
     fused_moving_avg_obs_fake_quant backward autograd.grad""".split()
 )
-_ADDRESSES = frozenset({"data_ptr", "const_data_ptr", "__cuda_array_interface__"})
+ADDRESSES = frozenset({"data_ptr", "const_data_ptr", "__cuda_array_interface__"})
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
@@ -108,7 +108,7 @@ def call_on_host(name: str, func: Any, args: Any, kwargs: Any, guarded: Guarded)
         shared, opaque = _memory_in(result, {id(tensor) for tensor, _ in guarded})
         aliased = [has_storage(tensor) and compat.storage_id(tensor) in shared for tensor, _ in guarded]
         differentiable = isinstance(result, Tensor) and result.grad_fn is not None
-    address = name in _ADDRESSES or (opaque and name not in ("__reduce_ex__", "__iter__"))
+    address = name in ADDRESSES or (opaque and name not in ("__reduce_ex__", "__iter__"))
     for (tensor, owner), alias in zip(guarded, aliased, strict=True):
         if differentiable:
             owner.joined_graph(tensor)

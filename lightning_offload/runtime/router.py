@@ -30,6 +30,7 @@ Runner = Callable[[Block, Callable[..., Any], Any, Any, bool], Any]
 # Autocast casts the second argument of these, and they use it in no other way.
 _CASTING = frozenset({"linear", "conv1d", "conv2d", "conv3d"})
 _ALIASES = frozenset({"data", "detach"})
+_ABOUT_MEMORY = access.DEVICE_QUERIES | access.ADDRESSES | _ALIASES | {"untyped_storage", "storage", "is_pinned"}
 # These are about the parameter itself, wherever they are called.
 _ON_HOST = access.REPLACING | {"autograd.grad", "backward", "__deepcopy__", "__reduce_ex__", "is_shared", "_version"}
 
@@ -123,7 +124,7 @@ class Router:
             return self._run(scope.block, self._call, (scope, name, func, args, kwargs, slots, False), {}, False)
 
     def _computes(self, name: str, args: Any, kwargs: Any, slots: list[Slot]) -> bool:
-        if name in access.DEVICE_QUERIES or name in _ALIASES or access.is_in_place(name, kwargs) or "out" in kwargs:
+        if name in _ABOUT_MEMORY or access.is_in_place(name, kwargs) or "out" in kwargs:
             return False
         with compat.internal():
             if self.in_batch and torch.is_grad_enabled() and any(slot.param.requires_grad for slot in slots):

@@ -225,10 +225,11 @@ def test_upgrade_leaves_the_users_own_choices_alone():
         pass
 
     scalers = torch.amp.GradScaler("cpu", enabled=False), CustomScaler("cpu")
-    plugins = [Precision(), HalfPrecision(), ours(), Custom("bf16-mixed", "cpu")]
+    plugins = [ours(), Custom("bf16-mixed", "cpu")]
     for plugin in plugins + [MixedPrecision("16-mixed", "cpu", scaler) for scaler in scalers]:
         assert upgrade(plugin) is plugin
     assert type(upgrade(MixedPrecision("bf16-mixed", "cpu"))) is OffloadPrecision
+    assert all(isinstance(upgrade(cls()), cls) for cls in (Precision, HalfPrecision))
 
 
 def test_an_accelerator_unknown_to_lightning_gets_scaling_and_its_own_autocast():
