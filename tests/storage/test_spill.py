@@ -5,6 +5,7 @@ import torch
 
 from lightning_offload.storage.gauge import HostGauge
 from lightning_offload.storage.host import Host, home_of
+from lightning_offload.storage.pool import whole_pages
 from lightning_offload.storage.spill import Spill
 
 SHAPE = (1031, 1283)  # More than one piece, and no whole number of pages.
@@ -44,4 +45,4 @@ def test_writing_to_a_spilled_tensor(tmp_path, name, dtype):
         actual, written = run()
     host.close()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-    assert home_of(actual[0]) == "disk" and (written == actual[0].nbytes or name in OTHERS)
+    assert home_of(actual[0]) == "disk" and (written == whole_pages(actual[0].nbytes) or name in OTHERS)
