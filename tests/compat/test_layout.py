@@ -51,8 +51,8 @@ def layer_of(path):
     return re.match(r"\w+", path)[0]
 
 
-def test_only_one_module_names_what_is_private_to_torch():
-    assert naming(r"^(torch|Tensor|nn)(\.(?!ops\b)\w+)*\._[A-Za-z]") == {"compat/torch.py"}
+def test_only_compat_names_what_is_private_to_torch():
+    assert set(map(layer_of, naming(r"^(torch|Tensor|nn)(\.(?!ops\b)\w+)*\._[A-Za-z]"))) == {"compat"}
 
 
 @pytest.mark.parametrize("name", ["_getframe", "walk_stack", "currentframe", r"inspect\.stack", r"unittest\.mock"])

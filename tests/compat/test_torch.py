@@ -121,7 +121,7 @@ def test_dispatch_modes_are_seen_and_can_be_turned_off():
         with compat.no_torch_dispatch():
             torch.zeros(1)
         torch.ones(1)
-    assert mode.heard == [torch.ops.aten.ones.default]
+    assert mode.heard == [torch.ops.aten.ones.default] and isinstance(mode, compat.TorchDispatchMode)
 
 
 def test_plain_torch_undoes_what_the_user_has_turned_on_and_puts_it_back():

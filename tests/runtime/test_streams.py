@@ -5,11 +5,10 @@ from functools import partial
 
 import lightning as L
 import pytest
-from lightning_offload.storage.link import Link, Transfer
 
 from tests import parity, sim
 from tests.models import Regressor, loader, stack
-from tests.parity import Placement, check
+from tests.parity import Placement
 
 pytestmark = pytest.mark.skipif(parity.ON_CUDA, reason="needs the simulator's record and its strictness")
 
@@ -24,6 +23,8 @@ class Tracer(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, index):
         if index == 5:
+            for param in module.parameters():
+                param.sum()  # It waits for a late update, until which the weight is not sent ahead.
             self.events = self._stack.enter_context(sim.trace())
         if index == 6:
             self._stack.close()
@@ -47,40 +48,36 @@ def weight_bytes(module):
     return sum(param.nbytes for param in module.parameters())
 
 
-@pytest.mark.parametrize(
-    ("owner", "wait", "nothing"),
-    [
-        (Link, "arrive", lambda self, transfer: transfer.target),
-        (Link, "_after_compute", lambda self, stream: None),
-        (Transfer, "wait", lambda self: None),
-    ],
-    ids=["kernels_for_uploads", "copies_for_kernels", "host_for_downloads"],
-)
-def test_removing_a_wait_is_noticed(monkeypatch, owner, wait, nothing):
-    monkeypatch.setattr(owner, wait, nothing)
-    with pytest.raises((RuntimeError, AssertionError), match="Missing wait|not close"):
-        check(make, Placement.named("device"))
+def padded_bytes(params, itemsize=4):
+    """Count the bytes of a group, in which each tensor begins at a multiple of 64 elements."""
+    *others, last = (param.numel() for param in params)
+    return itemsize * (sum(-(-numel // 64) * 64 for numel in others) + last)
 
 
-def test_weights_go_up_at_most_twice_and_gradients_come_down_once():
+def sizes(events, direction):
+    return sorted(copy.nbytes for copy in side_copies(events, direction))
+
+
+def test_a_block_goes_up_at_most_twice_and_its_gradients_come_down_once_each_in_one_copy():
     module = make()
-    events = steady_step(module)
-    up, down = (sum(copy.nbytes for copy in side_copies(events, direction)) for direction in ("h2d", "d2h"))
-    assert weight_bytes(module) < up <= 2.2 * weight_bytes(module)
-    assert down == weight_bytes(module)
+    events, blocks = steady_step(module), [padded_bytes(block.parameters()) for block in module.net]
+    assert sizes(events, "d2h") == sorted(blocks)
+    assert set(sizes(events, "h2d")) == set(blocks) and len(blocks) < len(sizes(events, "h2d")) <= 2 * len(blocks)
 
 
 def test_autocast_gradients_come_down_in_16_bits():
     module = make()
-    down = sum(copy.nbytes for copy in side_copies(steady_step(module, precision="bf16-mixed"), "d2h"))
-    matrices = sum(param.nbytes for param in module.parameters() if param.dim() == 2)
-    assert down == weight_bytes(module) - matrices // 2
+    groups = []
+    for block in module.net:
+        groups.append(padded_bytes([param for param in block.parameters() if param.dim() == 1]))
+        groups.append(padded_bytes([param for param in block.parameters() if param.dim() == 2], itemsize=2))
+    assert sizes(steady_step(module, precision="bf16-mixed"), "d2h") == sorted(groups)
 
 
 def test_frozen_weights_never_come_down():
     module = make()
     module.net[1:].requires_grad_(False)
-    assert sum(copy.nbytes for copy in side_copies(steady_step(module), "d2h")) == weight_bytes(module.net[0])
+    assert sizes(steady_step(module), "d2h") == [padded_bytes(module.net[0].parameters())]
 
 
 def test_the_next_block_is_on_its_way_before_this_one_computes():

@@ -1,0 +1,130 @@
+"""From measured needs to plans, with no model running."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from lightning_offload.planning.blocks import split_model
+from lightning_offload.planning.costs import count_costs
+from lightning_offload.planning.placement import make_plan
+from lightning_offload.planning.sizes import MIB, BudgetError
+from lightning_offload.runtime.budget import Budget, Needs, enough_for, margin
+
+WEIGHT, BASE = 16 * MIB, 300 * MIB
+MODEL = nn.Sequential(*(nn.Linear(2048, 2048, bias=False, device="meta") for _ in range(8)))
+LAYOUT = split_model(MODEL)
+COSTS = count_costs(LAYOUT, [torch.optim.AdamW(MODEL.parameters())], training=True)
+
+quick = settings(derandomize=True, max_examples=60, deadline=None)
+places = st.sampled_from(["cpu", 0])
+sizes = st.lists(st.integers(1, 100), min_size=1, max_size=6)
+limits = st.integers(520, 2000).map(lambda mebibytes: mebibytes * MIB)
+per_element = st.builds(Needs, *[st.integers(0, 4 * MIB)] * 3)
+
+
+def started(limit, place="cpu"):
+    budget = Budget({"cpu": 8000 * MIB, place: limit}, [place])
+    budget.start(dict.fromkeys(budget.limits, BASE), warm_up=20 * MIB)
+    return budget
+
+
+def plan(budget, size=1):
+    def make(overhead, activations):
+        devices = [place for place in budget.computes if place != "cpu"]
+        return make_plan(
+            LAYOUT, COSTS, devices=devices, budgets=budget.limits, overhead=overhead, activations=activations
+        )
+
+    return budget.plan(make, size, WEIGHT)
+
+
+def measure(budget, size, rates, replace=True):
+    needs = dict.fromkeys(budget.limits, Needs(0, 0, 0)) | {budget.computes[0]: Needs(*(size * x for x in rates))}
+    budget.record(size, needs, replace)
+
+
+def used(plan, place):
+    return plan.overhead[place] + plan.resident[place] + plan.working[place]
+
+
+@quick
+@given(places, limits, per_element, sizes)
+def test_any_sequence_of_batches_gets_plans_within_the_budget(place, limit, rates, sizes):
+    budget, largest = started(limit, place), 0
+    for size in sizes:
+        largest = max(largest, size)
+        made = plan(budget, largest)
+        assert made.overhead[place] >= BASE and used(made, place) <= limit
+        if budget.needs:
+            needs = budget.expected(largest)[place]
+            assert all(got >= 0.999 * largest * rate for got, rate in zip(needs, rates, strict=True))
+            wanted = BASE + margin(place, limit) + needs.transient + needs.running
+            assert made.overhead[place] == wanted or budget.is_leanest(made, place)
+            assert 0 <= budget.allowance(made, largest)[place] <= limit - used(made, place) + needs.running
+        measure(budget, size, rates)
+
+
+@quick
+@given(places, limits, per_element, sizes)
+def test_the_plan_depends_on_the_largest_batch_and_not_on_the_order(place, limit, rates, sizes):
+    all_of_them, largest_alone = started(limit, place), started(limit, place)
+    for size in sizes:
+        measure(all_of_them, size, rates)
+    measure(largest_alone, max(sizes), rates)
+    assert plan(all_of_them, sizes[-1]) == plan(largest_alone, max(sizes))
+
+
+@quick
+@given(places, st.integers(1, 480))
+def test_a_budget_that_is_too_small_names_one_that_works(place, mebibytes):
+    try:
+        made = plan(started(mebibytes * MIB, place))
+    except BudgetError as error:
+        assert error.place == place and error.smallest > mebibytes * MIB
+        made = plan(started(error.smallest, place))
+        assert made.overhead[place] >= BASE + margin(place, error.smallest)
+    assert used(made, place) <= made.budgets[place]
+
+
+@given(places, st.integers(0, 1 << 42))
+@quick
+def test_a_peak_stays_under_the_ceiling_of_the_budget_that_is_named_for_it(place, peak):
+    limit = enough_for(place, peak)
+    assert peak <= limit - margin(place, limit) <= started(limit, place).ceiling(place) <= limit
+    assert limit <= 1.05 * peak + 73 * MIB
+
+
+@pytest.mark.parametrize("place", ["cpu", 0])
+def test_needs_displace_state_and_never_end_the_run(place):
+    budget = started(1200 * MIB, place)
+    measure(budget, 1, Needs(4 * MIB, 4 * MIB, 2 * MIB))
+    plans = [plan(budget, size) for size in (1, 50, 10_000)]
+    assert [each.offloads for each in plans] == [False, True, True]
+    assert [budget.is_leanest(each, place) for each in plans] == [False, False, True]
+    assert plans[0].resident[place] > plans[1].resident[place] > plans[2].resident[place]
+
+
+def test_the_first_plan_leaves_room_for_what_is_not_measured_yet():
+    roomy, tight = started(4000 * MIB), started(1000 * MIB)
+    assert not roomy.is_tight(plan(roomy)) and tight.is_tight(guess := plan(tight))
+    assert tight.allowance(guess, 1)["cpu"] == (1000 * MIB - used(guess, "cpu")) // 2 > 100 * MIB
+    measure(tight, 1, Needs(0, 0, 0))
+    assert plan(tight).resident["cpu"] > guess.resident["cpu"]
+
+
+@pytest.mark.parametrize(
+    ("size", "replace", "expected"), [(8, True, (1, 9, 1)), (8, False, (5, 9, 5)), (7, True, (5, 9, 5))]
+)
+def test_only_a_batch_as_large_as_any_can_lower_the_needs(size, replace, expected):
+    budget = started(1000 * MIB)
+    budget.record(8, {"cpu": Needs(5, 5, 5)}, True)
+    budget.record(size, {"cpu": Needs(1, 9, 1)}, replace)
+    assert budget.expected(1) == {"cpu": expected}
+
+
+def test_needs_grow_with_the_batch_only_where_it_computes():
+    budget = started(1000 * MIB, 0)
+    budget.record(2, {0: Needs(1, 2, 3), "cpu": Needs(1, 2, 3)}, True)
+    assert budget.expected(6) == {0: (3, 6, 9), "cpu": (1, 2, 3)}
