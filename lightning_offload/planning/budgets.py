@@ -1,4 +1,4 @@
-"""Default budgets: what this machine can spare right now."""
+"""Default budgets, which are what this machine can spare right now, and the margin within any budget."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -6,14 +6,26 @@ from pathlib import Path
 import psutil
 import torch
 
+from lightning_offload.planning import tuning
 from lightning_offload.planning.sizes import Place
 
 # The rest is left to other processes, the driver and fragmentation.
 _SHARE = 0.9
+# This share of each budget is left unplanned, for what varies from step to step.
+_MARGIN = 0.04
 
 # For each cgroup version: the files of the limits, the file of the usage, and the reclaimable rows of memory.stat.
 _V1 = (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
 _V2 = (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+
+
+def margin(place: Place, budget: int) -> int:
+    return max(int(_MARGIN * budget), tuning.HOST_MARGIN if place == "cpu" else 0)
+
+
+def enough_for(place: Place, peak: int) -> int:
+    """Return a budget that holds `peak` beside its own margin."""
+    return peak + margin(place, int(peak / (1 - _MARGIN)) + 1) + 1
 
 
 def default_budgets(devices: Sequence[int], local_ranks: int = 1) -> dict[Place, int]:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from lightning_offload.planning import tuning
 from lightning_offload.planning.activations import Estimate
+from lightning_offload.planning.budgets import enough_for, margin
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place, format_budget, format_size
 from lightning_offload.planning.work import Work
-from lightning_offload.runtime.budget import enough_for, margin
 
 Sizes = dict[Place, int]
 

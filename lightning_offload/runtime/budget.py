@@ -10,14 +10,12 @@ So `BudgetError` comes from known sizes, or from a peak that was measured over t
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from lightning_offload.planning import tuning
+from lightning_offload.planning.budgets import enough_for, margin
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place
 
 Sizes = dict[Place, int]
 
-# This share of each budget is left unplanned, for what varies from step to step.
-_MARGIN = 0.04
 # Before anything is measured, the state may take this share of the free room if it all fits in that, else the second.
 _IF_ALL_FITS, _OTHERWISE = 0.7, 0.4
 # The largest weight tends to be an output layer, whose logits and their copies come to a few times its size.
@@ -33,15 +31,6 @@ class Needs(NamedTuple):
 
     def scaled(self, factor: float) -> "Needs":
         return Needs(*(max(size, int(size * factor)) for size in self))
-
-
-def margin(place: Place, budget: int) -> int:
-    return max(int(_MARGIN * budget), tuning.HOST_MARGIN if place == "cpu" else 0)
-
-
-def enough_for(place: Place, peak: int) -> int:
-    """Return a budget that holds `peak` beside its own margin."""
-    return peak + margin(place, int(peak / (1 - _MARGIN)) + 1) + 1
 
 
 class Budget:

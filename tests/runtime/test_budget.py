@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_offload.planning.blocks import split_model
+from lightning_offload.planning.budgets import enough_for, margin
 from lightning_offload.planning.costs import count_costs
 from lightning_offload.planning.placement import make_plan
 from lightning_offload.planning.sizes import MIB, BudgetError
-from lightning_offload.runtime.budget import Budget, Needs, enough_for, margin
+from lightning_offload.runtime.budget import Budget, Needs
 
 WEIGHT, BASE = 16 * MIB, 300 * MIB
 MODEL = nn.Sequential(*(nn.Linear(2048, 2048, bias=False, device="meta") for _ in range(8)))
