@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses. tests/compat/test_torch.py has a test for each."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
@@ -21,6 +23,23 @@ _C: Any = torch._C
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 foreach_clamp_min_, foreach_clamp_max_ = torch._foreach_clamp_min_, torch._foreach_clamp_max_
+
+# Tensors without values
+
+FakeTensor, FakeTensorMode = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+@contextmanager
+def fake_failures_unlogged() -> Iterator[None]:
+    """An operator that fails on fake tensors logs a traceback before it raises."""
+    logger = logging.getLogger(fake_tensor.__name__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
 
 # Modes
 

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
-from lightning_offload.compat.fake import NEEDS_VALUES, failures_unlogged
-from lightning_offload.compat.torch import buffers_of, parameters_of, tree_leaves
+from lightning_offload.compat.torch import NEEDS_VALUES, buffers_of, fake_failures_unlogged, parameters_of, tree_leaves
 from lightning_offload.planning.blocks import Block, Layout
 from lightning_offload.planning.tracing import AcceleratorKernels, Allocation, Tracer, is_worth_computing
 from lightning_offload.planning.work import Work
@@ -79,7 +78,7 @@ def estimate(
     try:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(failures_unlogged())
+            stack.enter_context(fake_failures_unlogged())
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(run.attached())
             stack.enter_context(run.tracer)

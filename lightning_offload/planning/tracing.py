@@ -14,8 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_offload.compat.fake import FakeTensor, FakeTensorMode
-from lightning_offload.compat.torch import TorchDispatchMode, operator_schema, tree_leaves, tree_map_only
+from lightning_offload.compat.torch import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    operator_schema,
+    tree_leaves,
+    tree_map_only,
+)
 from lightning_offload.planning.work import Work
 
 # The most bytes of a tensor that is computed for real.
