@@ -48,6 +48,7 @@ def row_for(machine_name: str, case_name: str, args: argparse.Namespace) -> dict
         # Their first step makes the optimizer's state, and all later ones are alike.
         outcome = model_peer(replace(run, system=peer, warm_up=1))
         row |= {f"{peer}_s": outcome.step, f"{peer}_note": outcome.note}
+    print(*printable(row).values(), sep=" | ", file=sys.stderr, flush=True)  # The whole table takes minutes.
     return row
 
 

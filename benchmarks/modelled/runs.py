@@ -61,7 +61,7 @@ def _model(run: Run) -> Outcome:
     torch.manual_seed(0)
     try:
         with scaled(run.machine, run.shrink, memory) as clock:
-            plan = SYSTEMS[run.system](case, run.warm_up, run.steps, mark, **run.options)
+            said = SYSTEMS[run.system](case, run.warm_up, run.steps, mark, **run.options)
     except (torch.OutOfMemoryError, BudgetError, MemoryError) as error:
         if run.system == "ours":
             print(error)
@@ -73,7 +73,8 @@ def _model(run: Run) -> Outcome:
         spent = {"seconds": end.time - begin.time, **(end.busy - begin.busy)}
         phases[phase].update({name: seconds / run.steps for name, seconds in spent.items()})
     busy = sum(phases.values(), Counter())
-    outcome = Outcome(busy.pop("seconds"), busy, dict(phases), sim.peak_reserved(0) * scale, max(ram) * scale, plan)
+    outcome = Outcome(busy.pop("seconds"), busy, dict(phases), sim.peak_reserved(0) * scale, max(ram) * scale)
+    outcome = replace(outcome, **said or {})
     if clock.unseen_waits:
         outcome.note = f"too short: the clock missed {clock.unseen_waits} waits"
     elif outcome.peak_reserved > (run.case.device_budget or memory):

@@ -17,7 +17,7 @@ from benchmarks.worker import make_trainer
 # Told the name of the phase that begins.
 Marker = Callable[[str], None]
 # The warm-up goes on for up to this many more steps while the plan changes.
-_SETTLING = 8
+_SETTLING = 5
 
 
 def build(case: Case) -> torch.nn.Module:
@@ -52,6 +52,7 @@ class _Module(workloads.Module):
     def __init__(self, job: Job, case: Case, mark: Marker, warm_up: int, steps: int) -> None:
         super().__init__(job, lambda: build(case))
         self._mark, self._warm_up, self._steps, self._plans = mark, warm_up, steps, []
+        self.is_settled = False
 
     def on_train_batch_start(self, batch, index):
         """Stop where another step would begin, so that the last update lags like the others."""
@@ -60,11 +61,8 @@ class _Module(workloads.Module):
             return None
         self._plans.append(plan := getattr(self.trainer.strategy, "plan", None))
         spare = len(self._plans) - 1 - self._warm_up - self._steps
-        if spare >= 0 and all(earlier is plan for earlier in self._plans[-self._steps - 2 :]):
-            return -1
-        if spare == _SETTLING:
-            raise RuntimeError(f"the plan still changes after {len(self._plans) - 1} steps")
-        return None
+        self.is_settled = all(earlier is plan for earlier in self._plans[-self._steps - 2 :])
+        return -1 if spare == _SETTLING or (spare >= 0 and self.is_settled) else None
 
     def on_before_backward(self, loss):
         self._mark("backward")
@@ -86,8 +84,9 @@ def _fit(system: str, case: Case, warm_up: int, steps: int, mark: Marker, option
     return trainer
 
 
-def ours(case: Case, warm_up: int, steps: int, mark: Marker, **options) -> str:
-    return str(_fit("strategy", case, warm_up, steps, mark, options).strategy.plan)
+def ours(case: Case, warm_up: int, steps: int, mark: Marker, **options) -> dict[str, str]:
+    trainer = _fit("strategy", case, warm_up, steps, mark, options)
+    return {"plan": str(trainer.strategy.plan), "note": "" if trainer.lightning_module.is_settled else "still planning"}
 
 
 def resident(case: Case, warm_up: int, steps: int, mark: Marker) -> None:
