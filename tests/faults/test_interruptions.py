@@ -15,12 +15,13 @@ from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_offload
-from lightning_offload.engine import guards, twins
+from lightning_offload.optim.pipeline import Pipeline
 from lightning_offload.storage.disk import Disk
 from tests import parity, sim
 from tests.faults import children, workload
 
 PLACES = ["disk", "device_disk", "disk-callback"]
+IN_THE_ENGINE = ["first_update", "late_update", "write"]
 
 
 @contextmanager
@@ -31,13 +32,28 @@ def at(moment, module, action):
         module.net[0].register_forward_hook(once)
     if moment == "backward":
         module.net[0].register_forward_hook(lambda block, args, output: output.register_hook(once) and None)
-    # A step has 15 pieces: the first step's are computed at once, and the second's behind the next forward.
-    piece = {"first_update": 7, "late_update": 22}.get(moment)
-    with (
-        mock.patch.object(twins, "step_piece", workload.on_call(piece, action, twins.step_piece)),
-        mock.patch.object(Disk, "write", workload.on_call(80 if moment == "write" else None, action, Disk.write)),
-    ):
+    owner, name, applies = {
+        "first_update": (Pipeline, "_step_piece", lambda pipeline, piece: True),
+        "late_update": (Pipeline, "_step_piece", lambda pipeline, piece: piece.update.is_late),
+        "write": (Disk, "write", lambda *args: module.global_step == 2),
+    }.get(moment, (Disk, "write", lambda *args: False))
+    original, second = getattr(owner, name), workload.on_call(1, action, lambda: None)
+
+    def replacement(*args):
+        if applies(*args):
+            second()
+        return original(*args)
+
+    with mock.patch.object(owner, name, replacement):
         yield
+
+
+def assert_resumes(path, build=workload.offloaded):
+    """Require a whole step that agrees with the checkpoint's counter and leads to the uninterrupted run's end."""
+    steps = workload.assert_whole_checkpoint(path)
+    assert steps == torch.load(path)["global_step"]
+    workload.assert_trains(build(), ckpt_path=path)
+    return steps
 
 
 def _fail():
@@ -65,7 +81,7 @@ def _interrupt(where, fault, moment):
         trainer.fit(module)
     steps = workload.assert_whole(*workload.state(trainer, module))
     assert 0 < steps < workload.STEPS
-    assert workload.assert_whole_checkpoint("rescue.ckpt") == steps
+    assert assert_resumes("rescue.ckpt") == steps
     assert all(type(param) is torch.nn.Parameter for param in module.parameters())
     workload.assert_nothing_left()
 
@@ -77,7 +93,7 @@ def test_in_the_models_code(where, fault, moment):
     children.run(_interrupt, where, fault, moment)
 
 
-@pytest.mark.parametrize("moment", ["first_update", "late_update", "write"])
+@pytest.mark.parametrize("moment", IN_THE_ENGINE)
 @pytest.mark.parametrize("fault", ["ctrl_c", "sigterm"])
 def test_signal_in_the_engines_code(fault, moment):
     children.run(_interrupt, "disk", fault, moment)
@@ -86,7 +102,7 @@ def test_signal_in_the_engines_code(fault, moment):
 def _exhaust_device():
     def shrink(trainer, *args):
         if trainer.global_step == 2:
-            sim.set_capacity(0, 1 << 20)
+            sim.set_capacity(0, torch.accelerator.memory_allocated(0))
 
     module = workload.Large()
     trainer = workload.offloaded("device_disk", callbacks=[LambdaCallback(on_train_batch_start=shrink)])
@@ -102,38 +118,46 @@ def test_device_runs_out_of_memory():
 
 
 def _save_from_handler(where, moment):
-    module, trainer, late = workload.Large(), workload.offloaded(where), []
-
-    def requeue(number, frame):
-        late.append(any(map(guards.is_late, module.parameters())))
-        trainer.save_checkpoint("requeue.ckpt")
-
-    signal.signal(signal.SIGUSR1, requeue)
+    module, trainer = workload.Large(), workload.offloaded(where)
+    signal.signal(signal.SIGUSR1, lambda *args: trainer.save_checkpoint("requeue.ckpt"))
     with at(moment, module, partial(signal.raise_signal, signal.SIGUSR1)):
         trainer.fit(module)
     assert workload.assert_whole(*workload.state(trainer, module)) == workload.STEPS
-    steps = workload.assert_whole_checkpoint("requeue.ckpt")
-    if moment in ("forward", "backward"):
-        assert steps == torch.load("requeue.ckpt")["global_step"] == 2
-        workload.assert_trains(workload.offloaded(where), ckpt_path="requeue.ckpt")
-    assert moment != "late_update" or late == [True]
+    steps = assert_resumes("requeue.ckpt", partial(workload.offloaded, where))
+    assert moment not in ("forward", "backward") or steps == 2
 
 
 @pytest.mark.parametrize("where", ["disk", "device_disk"])
-@pytest.mark.parametrize("moment", ["forward", "backward", "first_update", "late_update", "write"])
+@pytest.mark.parametrize("moment", ["forward", "backward", *IN_THE_ENGINE])
 def test_checkpoint_from_a_signal_handler(where, moment):
     children.run(_save_from_handler, where, moment)
 
 
-def _fit_with(action, call, trainer, module):
-    """Run `action` as the engine makes that call, counted from the third step's start. Return the count of calls."""
-    calls, package = itertools.count(), os.path.dirname(lightning_offload.__file__)
+PACKAGE = os.path.dirname(lightning_offload.__file__)
+# From which hook on calls count, and in which folders. Where all fits, the update is torch's own.
+STRETCHES = {
+    "steps": ("on_train_batch_start", (PACKAGE,)),
+    "updates": ("on_before_optimizer_step", (PACKAGE, os.path.dirname(torch.optim.__file__))),
+    "teardown": ("on_train_end", (PACKAGE,)),
+}
+
+
+def _fit_with(action, call, stretch, trainer, module):
+    """Run `action` at a call within a stretch of the run, which begins in the third step. Return the count of calls."""
+    calls, (hook, folders) = itertools.count(), STRETCHES[stretch]
 
     def profile(frame, event, argument):
-        if event == "call" and frame.f_code.co_filename.startswith(package) and next(calls) == call:
+        if event == "call" and frame.f_code.co_filename.startswith(folders) and next(calls) == call:
             action()
 
-    module.on_train_batch_start = lambda *args: sys.setprofile(profile if module.global_step in (2, 3) else None)
+    def start(*args):
+        sys.setprofile(profile if module.global_step in (2, 3, workload.STEPS) else None)
+
+    if stretch == "updates":
+        module.on_train_batch_start = module.on_train_epoch_end = lambda *args: sys.setprofile(None)
+    else:
+        module.on_train_epoch_end = lambda: sys.setprofile(None)
+    setattr(module, hook, start)
     try:
         trainer.fit(module)
     finally:
@@ -141,25 +165,43 @@ def _fit_with(action, call, trainer, module):
     return next(calls)
 
 
-def _signal_anywhere(saves):
-    total = _fit_with(None, None, workload.offloaded(), workload.Large())
-    for call in random.Random(0).sample(range(int(0.8 * total)), 10):
-        module, trainer = workload.Large(), workload.offloaded()
+def _signal_anywhere(saves, where, stretch):
+    def build():
+        options = {"device_map": "auto"} if where == "fits" else {}
+        flags = {"callbacks": [OnExceptionCheckpoint(".", "rescue")], "enable_checkpointing": True}
+        return workload.offloaded("disk" if where == "fits" else where, options, **flags)
+
+    total = _fit_with(None, None, stretch, trainer := build(), workload.Large())
+    assert parity.engine_of(trainer).plan.offloads == (where != "fits")
+    for call in random.Random(0).sample(range(int(0.9 * total)), 3):
+        module, trainer = workload.Large(), build()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGUSR1, lambda *args, trainer=trainer: trainer.save_checkpoint("requeue.ckpt"))
         action = partial(signal.raise_signal, signal.SIGUSR1 if saves else signal.SIGINT)
         swallowed = []  # Python drops an exception that is raised in a finalizer, also Ctrl-C's.
         with suppress(SystemExit), mock.patch.object(sys, "unraisablehook", swallowed.append):
-            _fit_with(action, call, trainer, module)
-        assert trainer.interrupted == (not saves and not swallowed)
+            _fit_with(action, call, stretch, trainer, module)
+        assert trainer.interrupted == (not saves and not swallowed), call
         steps = workload.assert_whole(*workload.state(trainer, module))
-        if saves:
-            assert workload.assert_whole_checkpoint("requeue.ckpt") < steps == workload.STEPS
-            os.unlink("requeue.ckpt")
+        assert steps == trainer.global_step and (trainer.interrupted or steps == workload.STEPS), call
+        assert all(type(param) is torch.nn.Parameter for param in module.parameters()), call
+        assert not torch.overrides._get_current_function_mode_stack(), call
         workload.assert_nothing_left()
-        assert not torch.overrides._get_current_function_mode_stack()
+        if saves or trainer.interrupted:
+            saved = assert_resumes(path := "requeue.ckpt" if saves else "rescue.ckpt")
+            assert saved == steps or saves, call
+            os.unlink(path)
 
 
 @pytest.mark.parametrize("saves", [False, True], ids=["ctrl_c", "requeue"])
-def test_signal_at_random_calls_of_the_engine(saves):
-    children.run(_signal_anywhere, saves)
+@pytest.mark.parametrize(
+    ("where", "stretch"),
+    [
+        *itertools.product(["disk", "device"], STRETCHES),
+        ("disk-callback", "updates"),
+        ("fits", "updates"),
+        ("fits", "teardown"),
+    ],
+)
+def test_signal_at_random_calls(saves, where, stretch):
+    children.run(_signal_anywhere, saves, where, stretch)

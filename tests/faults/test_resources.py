@@ -13,6 +13,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_offload.storage import heap, mapped, system
+from lightning_offload.storage.host import Host
+from lightning_offload.storage.region import all_regions
 from tests import parity
 from tests.faults import children, workload
 from tests.models import WIDTH, Regressor, loader, stack
@@ -31,7 +33,7 @@ def _run_long():
                 "descriptors": psutil.Process().num_fds(),
                 "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
                 "threads": threading.active_count(),
-                "disk": sum(file.used for file in mapped._files()),
+                "disk": sum(file.size for file in {each.file for each in all_regions()} - {None}),
             }
 
     trainer = workload.offloaded(max_steps=2000, logger=False, callbacks=[LambdaCallback(on_train_batch_end=sample)])
@@ -64,6 +66,27 @@ def _many_tensors():
 
 def test_5000_tensors_with_256_descriptors():
     children.run(_many_tensors)
+
+
+def _limit_address_space(room):
+    limit = psutil.Process().memory_info().vms + room
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def _with_little_address_space():
+    workload.history()
+    _limit_address_space(1 << 30)  # Each thread's stack and heap take some 72 MiB of it.
+    trainer = workload.offloaded()
+    workload.assert_trains(trainer)
+    assert trainer.strategy.engine.meter.disk_written > 0
+    host = Host(Path(workload.FOLDER))
+    _limit_address_space(16 << 20)
+    with pytest.raises(MemoryError, match="ulimit -v"):
+        host.allocate(32 << 20, "disk")
+
+
+def test_under_a_limit_on_address_space():
+    children.run(_with_little_address_space)
 
 
 def _with_workers(where, method, epochs):
