@@ -75,8 +75,7 @@ def main(args: argparse.Namespace) -> None:
     print(f"Validation perplexity: {before:.2f} before, {after:.2f} after.")
     peaks = {"cpu": ("RAM", peak_ram())}
     if COMPUTES != "cpu":
-        # The strategy resets the allocator's peak each time it plans, and the monitor has seen those of training.
-        peaks[0] = ("GPU memory", max(torch.cuda.max_memory_reserved(0), monitor.peaks.get(0, 0)))
+        peaks[0] = ("GPU memory", torch.cuda.max_memory_reserved(0))
     for place, (name, peak) in peaks.items():
         budget = "" if args.stock else f" of a {strategy.plan.budgets[place] / GIB:.2f} GiB budget"
         print(f"Peak {name}: {peak / GIB:.2f} GiB{budget}.", flush=True)

@@ -9,6 +9,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 from lightning_offload.planning import tuning
+from lightning_offload.storage.host import home_of
 from tests.compatibility.support import cases, regressor, snapshot
 from tests.models import ADAMW, WIDTH, Regressor
 from tests.parity import Placement, check
@@ -155,11 +156,17 @@ def test_stepping_inside_backward(placement):
                 optimizers[param].step()
                 optimizers[param].zero_grad()
 
-            optimizers = {param: ADAMW([param]) for param in self.parameters()}
+            optimizers = self.eager = {param: ADAMW([param]) for param in self.parameters()}
             for param in optimizers:
                 param.register_post_accumulate_grad_hook(step)
 
-    check(regressor(base=Eager), placement)
+        def on_train_end(self):
+            moments = [optimizer.state[param]["exp_avg"] for param, optimizer in self.eager.items()]
+            self.homes = {home_of(moment) if moment.is_cpu else "device" for moment in moments}
+            self.seen += [moment.cpu().clone() for moment in moments]
+
+    _, module = check(regressor(base=Eager), placement)
+    assert module.homes == {"cpu" if placement.accelerated else "disk"}
 
 
 @pytest.mark.parametrize("scheduler", **cases(SCHEDULERS))
