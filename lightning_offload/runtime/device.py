@@ -22,7 +22,7 @@ class Device:
         self.streams = None if device.type == "cpu" else CopyStreams(device, host.meter)
         self._staging: dict[str, StagingBuffer] = {}
         self.casts = Pool(host.pinner.buffer)  # On the CPU, where fresh memory would be faulted in for each.
-        self.unsent: dict[Any, None] = {}  # The `Gradients` that are being gathered, oldest first.
+        self.unsent: dict[Any, None] = {}  # Each `GradientSender` that is gathering, oldest first.
         self.wants_norms = True
         self._leaving: deque[Copy] = deque()
 

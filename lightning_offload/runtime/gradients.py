@@ -8,7 +8,7 @@ one real gradient exists in a group, or a hook wants one, autograd accumulates b
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
 from typing import Any
@@ -17,31 +17,21 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_offload.compat.torch import foreach_norm, gradient_hooks, internal, plain_torch
+from lightning_offload.compat.torch import gradient_hooks, internal, plain_torch
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
 from lightning_offload.runtime.device import Device
-from lightning_offload.runtime.gradient_store import GradientStore, expand, host_norm
+from lightning_offload.runtime.gradient_sender import GradientSender
+from lightning_offload.runtime.gradient_store import GradientStore, expand
 from lightning_offload.storage.extent import Cell
 from lightning_offload.storage.region import Home
-from lightning_offload.storage.staging import Lease
-from lightning_offload.storage.tensors import flat, flat_over, has_storage, view_of
+from lightning_offload.storage.tensors import has_storage, view_of
 
 
 class GradientState(Enum):
     NONE = 1
     HELD = 2
     REAL = 3
-
-
-@dataclass(eq=False)
-class _Batch:
-    """Gradients that leave together."""
-
-    store: GradientStore
-    flat: Tensor
-    lease: Lease | None
-    views: dict[int, Tensor] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -70,7 +60,7 @@ class Gradients(Watcher):
         self.uses = [0] * len(params)  # Of each weight, in graphs that have not been through backward.
         self._shown: dict[int, weakref.ref[Tensor]] = {}
         self._accumulators: dict[int, _Accumulator] = {}
-        self._batch: _Batch | None = None
+        self._sender = GradientSender(cells, self._dtype, device)
         self.trains = self.planned_compact = self.is_forked = False
         # Set while replicas reduce: it may take a fresh gradient straight from the device.
         self.divert: Callable[[Tensor, Tensor], bool] | None = None
@@ -130,7 +120,7 @@ class Gradients(Watcher):
         return GradientState.NONE if grad is None else GradientState.REAL
 
     def _drop(self, index: int) -> None:
-        self._send()
+        self._sender.send()
         del self._shown[index]
         self.store.held.pop(index, None)
         if index in self._complete:
@@ -244,10 +234,10 @@ class Gradients(Watcher):
             if index in self._complete:
                 self.settle()
             if not complete:
-                if self._partial.extent is None and not self.store.held and self._batch is None:
+                if self._partial.extent is None and not self.store.held and self._sender.is_empty:
                     self._swap_stores()  # One extent then serves both.
                 self._incomplete.add(index)
-            self._add(self._partial if index in self._incomplete else self.store, index, grad)
+            self._sender.add(self._partial if index in self._incomplete else self.store, index, grad)
             if complete:
                 self._show_partial(index)
                 self._show(index)
@@ -255,71 +245,11 @@ class Gradients(Watcher):
     def _swap_stores(self) -> None:
         self.store, self._partial = self._partial, self.store
 
-    def _add(self, store: GradientStore, index: int, grad: Tensor) -> None:
-        device, cell = self._device, self._cells[index]
-        # Gathering pays where it saves copies over the link, or writes to the disk.
-        if len(self._cells) == 1 or (grad.is_cpu and (device.streams is not None or store.home == "cpu")):
-            self._send()
-            if not cell.fits(grad):
-                grad = torch.empty_strided(cell.shape, cell.strides, dtype=grad.dtype, device=grad.device).copy_(grad)
-            values = flat(grad if grad.is_cpu else grad.to(device.device))
-            if copy := store.add(values, cell.start, self._norms(store, {index: values}), is_buffer=False):
-                device.hold_source(copy)
-            return
-        batch = self._batch
-        if batch is not None and (batch.store is not store or batch.flat.dtype != grad.dtype or index in batch.views):
-            self._send()
-        batch = self._batch or self._begin_batch(store, grad.dtype)
-        batch.views[index] = cell.within(batch.flat).copy_(grad)
-        if len(batch.views) == len(self._cells):
-            self._send()
-
-    def _begin_batch(self, store: GradientStore, dtype: torch.dtype) -> _Batch:
-        device, numel = self._device, self._cells[-1].stop
-        while len(device.unsent) >= 2:  # The groups of one block take turns. Older ones have unused parameters.
-            next(iter(device.unsent))._send()
-        if device.streams is None:
-            self._batch = _Batch(store, device.host.buffers.take(numel, dtype), None)
-        else:
-            device.release_sources()
-            lease = device.gradients.demand(numel * dtype.itemsize)
-            self._kernels_wait_for_downloads(lease)
-            self._batch = _Batch(store, flat_over(lease.storage, dtype), lease)
-        device.unsent[self] = None
-        return self._batch
-
-    def _kernels_wait_for_downloads(self, lease: Lease) -> None:
-        assert self._device.streams is not None
-        for event in lease.after:
-            self._device.streams.kernels_wait(event)
-
-    def _send(self) -> None:
-        if (batch := self._batch) is None:
-            return
-        self._batch = None
-        del self._device.unsent[self]
-        with self._device.host.all_or_nothing():
-            copy = batch.store.add(batch.flat, 0, self._norms(batch.store, batch.views), is_buffer=True)
-        if (lease := batch.lease) is not None:
-            assert copy is not None
-            lease.after = [copy.event]
-            del batch, copy
-            self._device.gradients.give_back(lease)
-
-    def _norms(self, store: GradientStore, grads: dict[int, Tensor]) -> dict[int, Tensor | None]:
-        first = {index: grad for index, grad in grads.items() if index not in store.held and self._device.wants_norms}
-        host, values = self._device.host, list(first.values())
-        if values and not values[0].is_cpu:
-            norms = list(foreach_norm(values, 2.0, dtype=self._dtype))
-        else:
-            norms = [host_norm(flat(each), self._dtype, host.buffers.take, host.piece_length) for each in values]
-        return dict.fromkeys(grads) | dict(zip(first, norms, strict=True))
-
     def _show_partial(self, index: int) -> None:
         if index in self._incomplete:
             self._incomplete.remove(index)
             if self.state(index) is GradientState.REAL:
-                self._send()
+                self._sender.send()
                 self._add_to_real(index, self._take_partial(index))
             else:
                 self._complete.add(index)
@@ -365,7 +295,7 @@ class Gradients(Watcher):
     def settle(self) -> None:
         """Send what is being gathered, and bring every gradient that `.grad` shows into `store`."""
         with self._device.lock:
-            self._send()
+            self._sender.send()
             for index in list(self._shown):
                 self.state(index)
             self._merge()
@@ -387,7 +317,7 @@ class Gradients(Watcher):
     def end_backward(self) -> None:
         """Send the rest. After a backward that failed, drop the sums that are not finished, as autograd does."""
         with self._device.lock:
-            self._send()
+            self._sender.send()
             while self._incomplete:
                 self._partial.held.pop(self._incomplete.pop(), None)
 
@@ -405,7 +335,7 @@ class Gradients(Watcher):
             return self._reveal_in_child()
         self._finish_update()
         with self._device.lock, plain_torch():
-            self._send()
+            self._sender.send()
             for index in [index for index, reference in self._shown.items() if reference() is None]:
                 self._drop(index)
             self._merge()
@@ -436,7 +366,7 @@ class Gradients(Watcher):
     def close(self) -> None:
         """Let go of the parameters, without the gradients that are still held."""
         self.trains = False
-        self._device.unsent.pop(self, None)
+        self._sender.drop()
         while self._accumulators:
             self._accumulators.popitem()[1].handles.close()
         with internal():
@@ -445,7 +375,7 @@ class Gradients(Watcher):
                     guards.unguard(grad)
                     if self._params[index].grad is grad:
                         self._params[index].grad = None
-        self._shown, self._batch, self.store.extent, self._partial.extent = {}, None, None, None
+        self._shown, self.store.extent, self._partial.extent = {}, None, None
 
     def extents(self) -> list[Any]:
         return [store.extent for store in (self.store, self._partial) if store.extent is not None]

@@ -209,7 +209,7 @@ WAITS = {
     "Weights._kernels_wait_for_upload": train,
     "Weights.wait_for_upload in drop": partial(train, kind=Edited),
     "Weights.wait_for_upload in _compute_next": partial(train, kind=Probing),
-    "Gradients._kernels_wait_for_downloads": train,
+    "GradientSender._kernels_wait_for_downloads": train,
     "GradientStore._wait_for_download in wait": train,
     "GradientStore._wait_for_download in _write_after": partial(train, accumulate_grad_batches=2),
     "Stash.free_source in send_away": send_away_again,
