@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_offload.activations.head import deferred_linear
 from lightning_offload.activations.policy import outer_hooks
 from lightning_offload.compat import torch as compat
+from lightning_offload.planning.recipes import is_vocabulary
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.stand_ins import origin_of
 from lightning_offload.storage.meter import Meter
@@ -23,8 +24,8 @@ BYTES_PER_LOGIT = 12
 
 
 def classes_of(params: Iterable[Tensor]) -> int:
-    """Return the most rows that any matrix has, if that is many times its width, as an output layer's is."""
-    return max((len(each) for each in params if each.dim() == 2 and len(each) > 8 * each.shape[1]), default=0)
+    """Return the most rows that any matrix has, among those that are shaped like an output layer."""
+    return max((len(each) for each in params if is_vocabulary(each)), default=0)
 
 
 class DeferLargeLogits(TorchFunctionMode):

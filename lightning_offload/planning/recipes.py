@@ -43,7 +43,7 @@ def _quantized_moments(count: int, bits: int, block: int) -> Callable[[Tensor], 
 
 def is_vocabulary(param: Tensor) -> bool:
     """Tell whether a weight has many times more rows than columns, as embeddings and output layers do."""
-    return param.ndim == 2 and len(param) > 8 * param.shape[1]
+    return param.ndim == 2 and len(param) > 7 * param.shape[1]
 
 
 def _is_hidden_matrix(param: Tensor) -> bool:

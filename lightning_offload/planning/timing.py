@@ -39,7 +39,7 @@ class Workload:
     recompute: Work = field(default_factory=Work)
     #: The optimizer's arithmetic for one step, if it does more than pass over its state.
     update: Work = field(default_factory=Work)
-    #: The keys of the float32 weights that autocast uses in 16 bits. They and their gradients cross the link so.
+    #: The keys of the float32 weights that autocast uses in 16 bits. Their gradients cross the link so.
     narrow: Container[str] = ()
     #: The bytes of activations that leave the device, and those that go to the disk.
     activations_to_host: int = 0
@@ -164,7 +164,7 @@ def _movements(plan: Plan, workload: Workload, accelerated: bool) -> tuple[_Byte
         on_device = isinstance(homes.weight, int)
         weight, grad, state = (size if home == "disk" else 0 for home, size in zip(homes, cost, strict=False))
         crossing = (cost.weight // 2 if key in workload.narrow else cost.weight) if accelerated and not on_device else 0
-        fetch.update(up=crossing, read=weight)
+        fetch.update(up=cost.weight if crossing else 0, read=weight)
         if not accelerated and plan.offloads and key in workload.narrow:
             gradients["copied"] += cost.weight + cost.weight // 2
         if not cost.grad:

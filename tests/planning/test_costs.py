@@ -54,7 +54,7 @@ def test_groups_frozen_tensors_buffers_and_compact_gradients():
     ]
     layout = split_model(model)
     costs = count_costs(layout, [optim.SGD(groups)], training=True, compact={"0.weight"})
-    assert costs["0.weight"] == Cost(64, 32, 64)
+    assert costs["0.weight"] == Cost(64, 32, 64, widening=32)
     assert costs["0.bias"] == costs["1.bias"] == Cost(16, 16, 0)
     assert costs["1.weight"] == Cost(16, 0, 0)
     assert costs["1.running_mean"] == Cost(16, 0, 0, buffer=True)

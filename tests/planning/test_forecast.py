@@ -111,7 +111,7 @@ def test_devices_that_are_absent_give_sizes_but_no_time(forecast):
 def test_inference_saves_nothing_and_passes_over_the_weights_once(forecast, llama):
     result = forecast(optimizer=None, device_map="cpu")
     assert not result.estimate.saved and result.estimate.transient >= 2 * 2048 * 48000
-    assert result.traffic.host_to_device == pytest.approx(2 * llama.num_parameters(), rel=1e-3)
+    assert result.traffic.host_to_device == pytest.approx(4 * llama.num_parameters(), rel=1e-3)
 
 
 class Logging(BoringModel):

@@ -30,14 +30,14 @@ def predict(place, forward_seconds, devices=(0,), machine=CARD, **options):
 def test_enough_work_hides_the_copies_and_the_update():
     time = predict("cpu", 1)
     assert time.seconds == pytest.approx(3) and time.bound == "compute"
-    assert time.traffic == (2 * 2 * N, 2 * N, 0, 0)
+    assert time.traffic == (2 * 4 * N, 2 * N, 0, 0)
     assert predict("cpu", 1, narrow=()).traffic == (2 * 4 * N, 4 * N, 0, 0)
 
 
 def test_with_little_work_the_update_bounds_the_forward_and_the_link_the_backward():
     time = predict("cpu", 0.003)
-    assert time.parts["optimizer"] + 0.003 == pytest.approx((28 + 2) * N / CARD.ram_bandwidth)
-    assert time.parts["link_stall"] + 0.006 == pytest.approx(2 * N / CARD.link)
+    assert time.parts["optimizer"] + 0.003 == pytest.approx((28 + 4) * N / CARD.ram_bandwidth)
+    assert time.parts["link_stall"] + 0.006 == pytest.approx(4 * N / CARD.link)
     assert time.bound == "optimizer"
 
 

@@ -19,8 +19,8 @@ from lightning_offload.compat.torch import plain_torch
 from lightning_offload.planning import tuning, working
 from lightning_offload.runtime.budget import Budget
 from lightning_offload.runtime.device import Device
+from lightning_offload.runtime.gradient_sender import GradientSender
 from lightning_offload.runtime.gradient_store import GradientStore
-from lightning_offload.runtime.gradients import Gradients
 from lightning_offload.runtime.weights import Weights
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.pool import Pool
@@ -36,7 +36,7 @@ from tests.parity import Placement, check
 pytestmark = pytest.mark.skipif(parity.ON_CUDA, reason="needs the simulator's strictness")
 
 SIZE = 4096
-OWNERS = [CopyStreams, StagingBuffer, Device, Weights, Gradients, GradientStore, Stash]
+OWNERS = [CopyStreams, StagingBuffer, Device, Weights, GradientSender, GradientStore, Stash]
 
 
 class Edited(Regressor):

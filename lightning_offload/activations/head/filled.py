@@ -40,7 +40,7 @@ class Logits(Tensor):
 
     @classmethod
     @never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = []
 
         def unwrap(tensor: Tensor) -> Tensor:

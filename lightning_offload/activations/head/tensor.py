@@ -153,7 +153,7 @@ class DeferredLogits(Logits):
 
     @classmethod
     @compat.never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         reflected = func in _REFLECTABLE and isinstance(args[1], DeferredLogits)
         logits, *others = args[::-1] if reflected else args or [None]
