@@ -2,5 +2,6 @@
 
 from lightning_offload.engine.engine import Engine
 from lightning_offload.runtime.settings import Settings
+from lightning_offload.runtime.signals import uninterrupted
 
-__all__ = ["Engine", "Settings"]
+__all__ = ["Engine", "Settings", "uninterrupted"]

@@ -173,7 +173,8 @@ def _signal_anywhere(saves, where, stretch):
 
     total = _fit_with(None, None, stretch, trainer := build(), workload.Large())
     assert parity.engine_of(trainer).plan.offloads == (where != "fits")
-    for call in random.Random(0).sample(range(int(0.9 * total)), 3):
+    first_calls = [1, 4] if stretch == "teardown" else []  # Signals are not held back yet.
+    for call in first_calls + random.Random(0).sample(range(int(0.9 * total)), 3):
         module, trainer = workload.Large(), build()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGUSR1, lambda *args, trainer=trainer: trainer.save_checkpoint("requeue.ckpt"))
@@ -199,6 +200,7 @@ def _signal_anywhere(saves, where, stretch):
     [
         *itertools.product(["disk", "device"], STRETCHES),
         ("disk-callback", "updates"),
+        ("disk-callback", "teardown"),
         ("fits", "updates"),
         ("fits", "teardown"),
     ],

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor
 
-from lightning_offload.engine import Engine, Settings
+from lightning_offload.engine import Engine, Settings, uninterrupted
 from lightning_offload.integrations.trainer.import_name import require_lightning
 from lightning_offload.integrations.trainer.run import Run
 from lightning_offload.integrations.trainer.strategy import OffloadStrategy
@@ -90,8 +90,9 @@ class OffloadCallback(Callback):
                 stock(loss, *args, **kwargs)
 
         def teardown(stock: Callable[[], None]) -> None:
-            self._run = None
-            with patches:
+            # After an earlier Ctrl-C the patches are still here, and Lightning calls this again.
+            with uninterrupted(), patches:
+                self._run = None
                 run.teardown(stock)
             if run.engine.failure is not None:
                 vars(strategy)["save_checkpoint"] = _Refusal(run.save_checkpoint, strategy.save_checkpoint)

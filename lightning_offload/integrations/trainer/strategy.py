@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from lightning_offload.bucket import AsyncGradientBucket
 from lightning_offload.compat.lightning import layer_sync
-from lightning_offload.engine import Engine, Settings
+from lightning_offload.engine import Engine, Settings, uninterrupted
 from lightning_offload.integrations.trainer import building, progress
 from lightning_offload.integrations.trainer.flush import flush
 from lightning_offload.integrations.trainer.import_name import repr_with_remedy
@@ -232,7 +232,8 @@ class OffloadStrategy(ReplicaStrategy):
 
     def teardown(self) -> None:
         self._buffers_due = True
-        with self._cleanup:
+        # After an earlier Ctrl-C the run is still here, and Lightning calls this again.
+        with uninterrupted(), self._cleanup:
             self._cleanup.callback(setattr, self, "_run", None)
             self._through_run("teardown", super().teardown)
 
