@@ -149,7 +149,12 @@ def _torch_function(cls: type, func: Any, kinds: Any, args: Any = (), kwargs: An
 
 
 def _forwarding(name: str, func: Any) -> Any:
-    return lambda *args, **kwargs: call(name, func, args, kwargs)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if compat.thread.depth and not before_next_use:  # The engine's own calls are most of all.
+            return func(*args, **kwargs)
+        return call(name, func, args, kwargs)
+
+    return forward
 
 
 def _get_class(tensor: Tensor) -> type:
