@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any, TypeGuard
 
 from torch import Tensor
@@ -128,27 +129,29 @@ class Pipeline:
         self._scratch.clear()
 
     def _cut(self, update: Update) -> None:
-        group, length = (
-            update.group,
-            max(PAGE, self._host.piece_length * 4 // update.group.dtype.itemsize // PAGE * PAGE),
-        )
+        group = update.group
+        length = max(PAGE, self._host.piece_length * 4 // group.dtype.itemsize // PAGE * PAGE)
         by_piece: dict[int, list[Part]] = defaultdict(list)
         for part in update.parts:
             for number in range(part.slot.cell.start // length, (part.slot.cell.stop - 1) // length + 1):
                 by_piece[number].append(part)
-        for number, parts in sorted(by_piece.items()):
-            start = max(number * length, min(part.slot.cell.start for part in parts) // PAGE * PAGE)
-            stop = min((number + 1) * length, round_up(max(part.slot.cell.stop for part in parts), PAGE))
-            stop = min(stop, group.cells[-1].stop)
+        for parts, run in groupby(sorted(by_piece), by_piece.__getitem__):  # Most lie within one large tensor.
+            low = min(part.slot.cell.start for part in parts) // PAGE * PAGE
+            high = min(round_up(max(part.slot.cell.stop for part in parts), PAGE), group.cells[-1].stop)
             sources = {each for part in parts for each in (part.weights, part.grad, *part.state.values())}
             # State that a first step makes shares its pages with that of other parameters.
             sources |= set() if all(part.state for part in parts) else set(group.state.extents.values())
             extents = {each for each in sources if isinstance(each, Extent) and each.region.home == "disk"}
-            # Small buffers count for more than they take, or thousands would be in flight at once.
-            sizes = (self._host.buffers.size_for((stop - start) * each.dtype.itemsize) for each in extents)
-            nbytes = sum(max(size, self._host.chunk // 2) for size in sizes)
-            self._queued.append(_Piece(update, start, stop, parts, nbytes, extents))
+            for number in run:
+                start, stop = max(number * length, low), min((number + 1) * length, high)
+                nbytes = self._buffer_bytes(stop - start, extents) if extents else 0
+                self._queued.append(_Piece(update, start, stop, parts, nbytes, extents))
         update.to_compute = update.to_write = len(by_piece)
+
+    def _buffer_bytes(self, length: int, extents: set[Extent]) -> int:
+        # Small buffers count for more than they take, or thousands would be in flight at once.
+        sizes = (self._host.buffers.size_for(length * each.dtype.itemsize) for each in extents)
+        return sum(max(size, self._host.chunk // 2) for size in sizes)
 
     def _complete(self, update: Update) -> None:
         while update.to_write:

@@ -20,12 +20,16 @@ _V2 = (("memory.max", "memory.high"), "memory.current", ("active_file", "inactiv
 
 
 def margin(place: Place, budget: int) -> int:
-    return max(int(_MARGIN * budget), tuning.HOST_MARGIN if place == "cpu" else 0)
+    least = tuning.HOST_MARGIN if place == "cpu" else min(tuning.DEVICE_MARGIN, int(2 * _MARGIN * budget))
+    return max(int(_MARGIN * budget), least)
 
 
 def enough_for(place: Place, peak: int) -> int:
     """Return a budget that holds `peak` beside its own margin."""
-    return peak + margin(place, int(peak / (1 - _MARGIN)) + 1) + 1
+    budget = peak + 1
+    while budget - margin(place, budget) <= peak:
+        budget = peak + margin(place, budget) + 1
+    return budget
 
 
 def default_budgets(devices: Sequence[int], local_ranks: int = 1) -> dict[Place, int]:

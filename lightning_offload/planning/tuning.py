@@ -17,6 +17,8 @@ CHUNK = 8 * _MIB
 REDUCE_BATCH = 25 * _MIB
 # RAM that is left unplanned for what varies from step to step.
 HOST_MARGIN = 72 * _MIB
+# The same on a device, whose allocator cuts up its segments differently under each plan.
+DEVICE_MARGIN = 256 * _MIB
 # The first step touches library code and grows the heap, whatever the model.
 WARM_UP = 96 * _MIB
 # CUDA loads the kernels of cuBLAS and cuDNN into RAM as the first step meets them.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_offload.compat.torch import storage_users
+from lightning_offload.planning import tuning
 from lightning_offload.storage import system
 from lightning_offload.storage.tensors import view_of
 
@@ -18,7 +19,7 @@ def whole_pages(nbytes: int) -> int:
 
 def few_sizes(nbytes: int) -> int:
     """Round pieces up to a power of two, so that those of any tensor can share buffers."""
-    return whole_pages(1 << (nbytes - 1).bit_length() if nbytes < 8 * system.HUGE_PAGE else nbytes)
+    return whole_pages(1 << (nbytes - 1).bit_length() if nbytes < 2 * tuning.CHUNK else nbytes)
 
 
 class Pool:
