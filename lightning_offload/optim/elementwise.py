@@ -46,7 +46,8 @@ def host_options(group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]
     options = {name: _snapshot(value) for name, value in group.items() if name != "params"}
     options |= {"foreach": False, "capturable": False}
     # In 16 bits the fused kernels round differently from the others, so there the user's choice stands.
-    if "fused" in group and group["fused"] is None and dtype in (torch.float32, torch.float64):
+    # So it does in 64, where they count their steps in another dtype.
+    if "fused" in group and group["fused"] is None and dtype == torch.float32:
         options["fused"] = True
     return options
 

@@ -30,7 +30,10 @@ class Needs(NamedTuple):
     saved: int  # The others, which are best kept too.
 
     def scaled(self, factor: float) -> "Needs":
-        return Needs(*(max(size, int(size * factor)) for size in self))
+        if factor <= 1:
+            return self
+        # A block's temporaries are like its saved activations, but a small batch may have hidden them from the peak.
+        return Needs(*(int(size * factor) for size in (max(self.transient, 2 * self.running), *self[1:])))
 
 
 class Budget:

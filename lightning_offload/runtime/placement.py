@@ -104,7 +104,7 @@ class Placement:
             if part.key in earlier.homes and lies_as_in(earlier, part) and not lies_as_in(plan, part)
             if has_storage(part.tensor) and has_dependent_aliases(part.tensor)
         }
-        if not kept or plan.runs_on != earlier.runs_on:
+        if not kept:
             return plan
         offloads = plan.offloads or any(not isinstance(homes.weight, int) for homes in kept.values())
         return replace(plan, homes=plan.homes | kept, offloads=offloads)
@@ -185,8 +185,11 @@ class Placement:
     def adopt_state(self, what: Inputs) -> None:
         for optimizer in what.streamed:
             for param, state in optimizer.state.items():
-                if (slot := self.slots.get(param)) is not None:
-                    slot.group.state.adopt((id(optimizer), slot.index), state)
+                slot = self.slots.get(param)
+                if slot is not None and slot.group.state.adopt((id(optimizer), slot.index), state) is None:
+                    for value in tree_leaves(state):  # It doesn't fit its cell, but must still lie with its weight.
+                        if isinstance(value, Tensor) and not value.is_cpu:
+                            self._move(value, slot.group.homes.state)
         for group in self.groups:
             group.state.keep_only(set(map(id, what.streamed)))
 
