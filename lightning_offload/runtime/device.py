@@ -45,7 +45,9 @@ class Device:
             buffer.close()
         self.casts.clear()
         streams = self.streams
-        self._staging = {name: StagingBuffer(streams, size) for name, size in sizes.items()} if streams else {}
+        self._staging = {
+            name: StagingBuffer(streams, size, name == "weights") for name, size in sizes.items() if streams
+        }
 
     def close(self) -> None:
         self.reserve()

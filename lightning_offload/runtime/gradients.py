@@ -25,7 +25,7 @@ from lightning_offload.runtime.gradient_sender import GradientSender
 from lightning_offload.runtime.gradient_store import GradientStore, expand
 from lightning_offload.storage.extent import Cell
 from lightning_offload.storage.region import Home
-from lightning_offload.storage.tensors import has_storage, view_of
+from lightning_offload.storage.tensors import has_storage, is_aliased, view_of
 
 
 class GradientState(Enum):
@@ -203,7 +203,8 @@ class Gradients(Watcher):
         """Move a real gradient that autograd or the user has made in RAM to the disk, if that is its home."""
         grad, store = self._params[index].grad, self.store
         assert grad is not None
-        if store.home == "disk" and has_storage(grad) and not grad.requires_grad and not store.held:
+        # An alias may be a bare address, as DLPack's is.
+        if store.home == "disk" and has_storage(grad) and not (grad.requires_grad or store.held or is_aliased(grad)):
             self._finish_update()
             store.widen().attach(index, grad)
             self._device.host.evict(grad)

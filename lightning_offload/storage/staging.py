@@ -27,8 +27,9 @@ class Lease:
 class StagingBuffer:
     """A ring, so that the memory which is lent next is that whose last user has had the longest to finish."""
 
-    def __init__(self, streams: CopyStreams, nbytes: int) -> None:
-        self._streams, self.nbytes = streams, nbytes
+    def __init__(self, streams: CopyStreams, nbytes: int, rewinds: bool = False) -> None:
+        """One that `rewinds` starts from its beginning whenever it is empty, so that a whole block fits again."""
+        self._streams, self.nbytes, self._rewinds = streams, nbytes, rewinds
         self._memory = self._allocate(nbytes)
         self._lock = threading.RLock()
         self._lent: list[Lease] = []
@@ -45,7 +46,7 @@ class StagingBuffer:
             self._reclaim()
             size = round_up(nbytes, ALIGNMENT)
             taken = [(each.start, each.stop) for each in self._lent if each.start is not None]
-            for start in (self._cursor, 0, *(stop for _, stop in taken)):
+            for start in (0 if self._rewinds and not taken else self._cursor, 0, *(stop for _, stop in taken)):
                 stop = start + size
                 if stop <= self.nbytes and all(stop <= low or high <= start for low, high in taken):
                     lease = Lease(self._memory[start : start + nbytes], start, stop, self._last_users(start, stop))

@@ -91,7 +91,7 @@ def _fail_fetch():
     def fail():
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    system.populate = workload.on_call(60, fail, system.populate)
+    system.populate = workload.on_call(12, fail, system.populate)
     trainer = workload.offloaded()
     with pytest.raises(OSError, match=f"{workload.FOLDER}.*Input/output error"):
         trainer.fit(workload.Large())
@@ -192,7 +192,9 @@ def _train_without(feature, where):
         trainer = workload.offloaded(where)
         workload.assert_trains(trainer)
         trainer.save_checkpoint("saved/model.ckpt")
-    assert refused and parity.engine_of(trainer).meter.disk_written
+    # An accelerator gets its weights by direct reads.
+    assert refused or (feature, where) == ("populate", "device_disk")
+    assert parity.engine_of(trainer).meter.disk_written
     assert os.listdir("saved") == ["model.ckpt"]
     assert workload.assert_whole_checkpoint("saved/model.ckpt") == workload.STEPS
     workload.assert_nothing_left()

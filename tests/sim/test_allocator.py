@@ -57,7 +57,7 @@ def test_without_a_scale_a_byte_takes_512_of_a_small_segment_until_reset():
     sim.reset()
     assert sim.peak_reserved(1) == base + 512
     del held
-    assert torch.accelerator.memory_reserved(1) == base
+    assert torch.accelerator.memory_allocated(1) == base
 
 
 def test_pools_are_apart_by_stream_and_by_size():
