@@ -122,8 +122,11 @@ class Executor:
                 weights = [sum(_staged(group.nbytes) for group in block.groups) for block in blocks]
                 grads = [sum(_staged(group.gradients.batch_bytes) for group in block.groups) for block in blocks]
                 device.streams.buffer_limit = 2 * largest
+                # At the leanest pace, the room for a second block's gradients goes to those that autograd is making.
                 device.reserve(
-                    weights=working.largest_run(weights, 1 + plan.lookahead), gradients=working.largest_run(grads, 2)
+                    ("weights",) if plan.lookahead else ("weights", "gradients"),
+                    weights=working.largest_run(weights, 1 + plan.lookahead),
+                    gradients=working.largest_run(grads, 2 if plan.lookahead else 1),
                 )
 
     def working_bytes(self, place: Place) -> int:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ class Device:
     def staging_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._staging.values())
 
-    def reserve(self, **sizes: int) -> None:
+    def reserve(self, rewinding: Container[str] = (), **sizes: int) -> None:
         """Make new staging buffers. Nothing may be lent from the old ones."""
         self.release_sources()
         for buffer in self._staging.values():
@@ -46,7 +46,7 @@ class Device:
         self.casts.clear()
         streams = self.streams
         self._staging = {
-            name: StagingBuffer(streams, size, name == "weights") for name, size in sizes.items() if streams
+            name: StagingBuffer(streams, size, name in rewinding) for name, size in sizes.items() if streams
         }
 
     def close(self) -> None:

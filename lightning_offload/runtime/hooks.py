@@ -83,7 +83,8 @@ class Hooks:
                     if block.is_offloaded:
                         scope.hides_weights = plain
                         loose.hide_behind_copies(called.owners, router, scope, stack)
-            return self._run_block(block, func, args, kwargs, whole)
+            result = scope.result = self._run_block(block, func, args, kwargs, whole)
+        return result
 
 
 def require_free(module: nn.Module) -> None:

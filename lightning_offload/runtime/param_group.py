@@ -51,6 +51,7 @@ class Slot(Watcher):
         self.group, self.index, self.param, self.cell = group, index, param, group.cells[index]
         self.dependents: WeakSet[Dependent] = WeakSet()
         self.is_regular = True  # Whether it still has the shape, strides and dtype of its cell.
+        self.is_cast_by_us = False  # In its last forward under autocast.
 
     def before(self, tensor: Tensor, access: Access) -> None:
         group = self.group

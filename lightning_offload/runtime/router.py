@@ -42,6 +42,7 @@ class Scope:
         self.block, self.modules = block, modules
         self.uses: dict[Slot, Use] = {}
         self.hides_weights = False  # Whether the modules' attributes are stand-ins.
+        self.result: Any = None
         self.cleanups: list[Callable[[], object]] = []
 
     def end(self) -> None:
@@ -50,7 +51,8 @@ class Scope:
         while self.cleanups:
             self.cleanups.pop()()
         while self.uses:
-            self.uses.popitem()[1].end()
+            self.uses.popitem()[1].end(self.result)
+        self.result = None
 
 
 class _Thread(threading.local):
@@ -141,7 +143,9 @@ class Router:
         kind = slot.group.device.device.type
         if slot.group.dtype != torch.float32 or not torch.is_autocast_enabled(kind) or compat.is_traced():
             return None
-        return torch.get_autocast_dtype(kind) if slot.group.is_exclusive() else None
+        if not compat.in_backward():  # A checkpoint's second run must save the same tensors as its first.
+            slot.is_cast_by_us = slot.group.is_exclusive()
+        return torch.get_autocast_dtype(kind) if slot.is_cast_by_us else None
 
     def _call(self, scope: Scope, name: str, func: Any, args: Any, kwargs: Any, slots: list[Slot], inside: bool) -> Any:
         if name in access.DEVICE_QUERIES:
@@ -164,6 +168,8 @@ class Router:
         result = func(*_replaced(args, copies), **{key: _replaced(value, copies) for key, value in kwargs.items()})
         if name in _ALIASES:
             uses[0].aliases.append(weakref.ref(result))
+        elif inside and name not in _CASTING and isinstance(result, Tensor):
+            uses[0].note_view(result)
         return next((use.slot.param for use in uses if inside and use.tensor is result), result)
 
     def origin(self, slot: Slot, dtype: torch.dtype | None) -> Origin:

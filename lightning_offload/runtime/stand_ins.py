@@ -14,7 +14,7 @@ from lightning_offload.runtime.access import Access
 from lightning_offload.runtime.blocks import Block
 from lightning_offload.runtime.param_group import Slot
 from lightning_offload.runtime.prefetch import Prefetcher
-from lightning_offload.storage.tensors import Geometry, view_of
+from lightning_offload.storage.tensors import Geometry, has_storage, view_of
 
 
 class Origin(NamedTuple):
@@ -103,6 +103,7 @@ class Use:
     version: int
     is_exposed: bool = False  # Through `.data`, by which a forward can write without raising the version.
     aliases: list[weakref.ref[Tensor]] = field(default_factory=list)
+    views: list[weakref.ref[Tensor]] = field(default_factory=list)  # Those that autograd hasn't recorded.
 
     @classmethod
     def begin(cls, origin: Origin, linked: bool) -> "Use":
@@ -138,19 +139,32 @@ class Use:
         with compat.internal():
             vars(self.tensor.untyped_storage()).pop("origin", None)
 
-    def end(self) -> None:
-        """Bring home what the forward has written, and point the aliases that it has kept at the real weight."""
+    def note_view(self, result: Tensor) -> None:
         with compat.internal():
-            if not self.may_be_edited:
+            if compat.base_of(result) is not None and result.grad_fn is None and has_storage(result):
+                self.views += [weakref.ref(result)] * (compat.storage_id(result) == compat.storage_id(self.tensor))
+
+    def end(self, result: Any = None) -> None:
+        """Bring home what the forward has written, and point the aliases that it has kept at the real weight.
+
+        Views in the block's `result` are activations, and stay on the device.
+        """
+        with compat.internal():
+            views = [view for reference in self.views if (view := reference()) is not None]
+            returned = set(map(id, compat.tree_leaves(result))) if views else ()
+            views = [view for view in views if id(view) not in returned]
+            if not views and not self.may_be_edited:
                 return
         slot, param = self.slot, self.slot.param
         with compat.plain_torch():
             in_place = compat.version(self.tensor) != self.version
-            edited = in_place or not torch.equal(self.tensor, param.to(self.tensor.device))
-            aliases = [alias for reference in self.aliases if (alias := reference()) is not None]
+            edited = in_place or (self.is_exposed and not torch.equal(self.tensor, param.to(self.tensor.device)))
+            aliases = views + [alias for reference in self.aliases if (alias := reference()) is not None]
             if edited or aliases:
                 slot.before(param, Access.WRITE)
             if edited:
                 (param if in_place else param.data).copy_(self.tensor)
             for alias in aliases:
-                alias.data = param.data
+                geometry = Geometry.of(alias)
+                start = param.storage_offset() * param.itemsize // alias.itemsize
+                alias.data = geometry._replace(offset=geometry.offset + start).over(param.untyped_storage())

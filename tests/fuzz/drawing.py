@@ -97,7 +97,8 @@ def fair(scenario):
     # torch's two loops step a duplicate differently, and the default goes by the device. With Nesterov's momentum,
     # the foreach loop uses the gradient as scratch space.
     needs_a_loop = (scenario.grouping, scenario.foreach) == ("duplicate", "default") or scenario.optimizer == "nesterov"
-    homes = [None, "disk", "cpu", *range(scenario.devices)]
+    # A map that puts tied weights on two devices is refused.
+    homes = [None, "disk", "cpu", *range(1 if scenario.devices > 1 and "tied" in str(scenario) else scenario.devices)]
     return replace(
         scenario,
         layers=tuple(layer if layer.home in homes else replace(layer, home=None) for layer in scenario.layers),
