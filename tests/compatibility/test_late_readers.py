@@ -4,6 +4,7 @@ import copy
 import ctypes
 import io
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from lightning_offload.optim.pipeline import Pipeline
 from tests.compatibility.architectures import gpt2
 from tests.compatibility.support import cases, on, regressor, snapshot
 from tests.models import WIDTH, loader
@@ -201,15 +203,27 @@ def test_updates_are_late_in_these_runs():
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_updates_stay_late_until_the_next_forward(placement, precision):
+def test_updates_stay_late_until_the_next_forward(placement, precision, monkeypatch):
     """Nothing that Lightning, transformers or the engine does between two steps may wait for them."""
-    late = []
+    late, looked, complete = [], threading.Event(), Pipeline._complete
+
+    def held_up(pipeline, update):
+        """With an accelerator, a thread of the host would get through the last update by itself."""
+        if len(late) == 7 and threading.current_thread() is not threading.main_thread() and not looked.wait(20):
+            looked.set()
+        complete(pipeline, update)
+
+    def look(model, _):
+        late.append(list(map(is_late, model.parameters())))
+        if len(late) == 8:
+            looked.set()
 
     def make():
         module = gpt2()
-        module.model.register_forward_pre_hook(lambda model, _: late.append(list(map(is_late, model.parameters()))))
+        module.model.register_forward_pre_hook(look)
         return module
 
+    monkeypatch.setattr(Pipeline, "_complete", held_up)
     placement.offloaded(precision, max_steps=8, limit_val_batches=0, gradient_clip_val=1.0).fit(make())
     assert all(late[-1])
 
