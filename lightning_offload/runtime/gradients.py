@@ -142,11 +142,13 @@ class Gradients(Watcher):
             complete = self.uses[index] <= 1
             if complete and index not in self._incomplete and self.divert and self.divert(param, grad):
                 return True
-            if self._may_hold(index, grad):
+            if self._may_hold(index, grad) or (not complete and param.requires_grad and guards.work()):
                 self.uses[index] -= not complete
                 self._receive(index, grad, complete)
             elif complete and param.requires_grad:
                 # Autograd would do this on the CPU's thread, while hooks that may look go on running on this one.
+                with self._device.lock:
+                    self._show_partial(index)
                 self.reveal()
                 self._add_to_real(index, grad.to("cpu", self._dtype))
             else:
@@ -235,7 +237,8 @@ class Gradients(Watcher):
             if index in self._complete:
                 self.settle()
             if not complete:
-                if self._partial.extent is None and not self.store.held and self._sender.is_empty:
+                is_unused = not self.store.held and self._sender.is_empty and self._has_no_real()
+                if self._partial.extent is None and is_unused:
                     self._swap_stores()  # One extent then serves both.
                 self._incomplete.add(index)
             self._sender.add(self._partial if index in self._incomplete else self.store, index, grad)

@@ -19,7 +19,7 @@ from lightning_offload.storage.meter import Meter
 from lightning_offload.storage.pinned import Pinner
 from lightning_offload.storage.pool import Pool, few_sizes
 from lightning_offload.storage.region import Home, Region, region_at
-from lightning_offload.storage.tensors import flat, flat_over, in_order_of, is_aliased, shaped_like
+from lightning_offload.storage.tensors import Geometry, flat, flat_over, in_order_of, is_aliased, is_dense, shaped_like
 from lightning_offload.storage.threads import arithmetic_thread
 
 _PIECES_AHEAD = 2
@@ -205,7 +205,10 @@ class Host:
     def move(self, tensor: Tensor, home: Home) -> None:
         """Give one tensor memory of its own in `home`, unless somebody could tell."""
         if not tensor.is_cpu or not has_dependent_aliases(tensor):
-            if not tensor.is_shared() or not tensor.is_cpu:
+            if tensor.is_cpu and not (tensor.is_shared() or is_dense(tensor) or mapped.is_borrowed(tensor)):
+                old = flat_over(tensor.untyped_storage())  # With the gaps between its elements.
+                tensor.data = Geometry.of(tensor).over(self.copy(self.empty_like(old, home), old).untyped_storage())
+            elif not tensor.is_shared() or not tensor.is_cpu:
                 tensor.data = self.copy(self.empty_like(tensor, home), tensor.data)
         elif can_take_aliases_along(tensor):
             old = flat_over(tensor.untyped_storage())

@@ -18,7 +18,7 @@ from lightning_offload.optim.pipeline import Pipeline
 from tests.compatibility.architectures import gpt2
 from tests.compatibility.support import cases, on, regressor, snapshot
 from tests.models import WIDTH, loader
-from tests.parity import Placement, check, is_late
+from tests.parity import Placement, check, engine_of, is_late
 
 LARGE = 513  # A square weight of this width is just over 1 MiB.
 PLACES = [("disk", LARGE), ("disk-callback", 5), ("device", LARGE), ("device-callback", 5)]
@@ -194,22 +194,21 @@ WRITERS = {
 }
 
 
-def test_updates_are_late_in_these_runs():
-    late = []
-    hooks = on(on_train_batch_end=lambda trainer, module: late.append(is_late(module.net.weight)))
-    for where in ("disk", "device"):
-        Placement.named(where).offloaded(callbacks=[hooks]).fit(regressor(lambda: nn.Linear(WIDTH, WIDTH))())
-        assert late[-1]
+@pytest.mark.parametrize("where", ["disk", "device"])
+def test_updates_are_late_in_these_runs(where):
+    trainer = Placement.named(where).offloaded()
+    trainer.fit(regressor(lambda: nn.Linear(WIDTH, WIDTH))())
+    assert engine_of(trainer).meter.shortcuts["late_update"] >= 2
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_updates_stay_late_until_the_next_forward(placement, precision, monkeypatch):
     """Nothing that Lightning, transformers or the engine does between two steps may wait for them."""
-    late, looked, complete = [], threading.Event(), Pipeline._complete
+    late, steps, looked, complete = [], [], threading.Event(), Pipeline._complete
 
     def held_up(pipeline, update):
         """With an accelerator, a thread of the host would get through the last update by itself."""
-        if len(late) == 7 and threading.current_thread() is not threading.main_thread() and not looked.wait(20):
+        if len(steps) == 7 and threading.current_thread() is not threading.main_thread() and not looked.wait(20):
             looked.set()
         complete(pipeline, update)
 
@@ -224,7 +223,8 @@ def test_updates_stay_late_until_the_next_forward(placement, precision, monkeypa
         return module
 
     monkeypatch.setattr(Pipeline, "_complete", held_up)
-    placement.offloaded(precision, max_steps=8, limit_val_batches=0, gradient_clip_val=1.0).fit(make())
+    counting = on(on_before_optimizer_step=lambda trainer, *_: steps.append(trainer.global_step))
+    placement.offloaded(precision, [counting], max_steps=8, limit_val_batches=0, gradient_clip_val=1.0).fit(make())
     assert all(late[-1])
 
 
