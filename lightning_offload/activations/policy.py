@@ -231,6 +231,8 @@ class Activations:
     def _save(self, call: Call, tensor: Tensor, storage: UntypedStorage | None, owner: Tensor | None) -> Saved:
         if owner is not None and compat.base_of(tensor) is owner:
             return self._save_weight(tensor, owner, None)
+        if tensor is owner and tensor.is_leaf:
+            return Saved(tensor, is_state=True)
         if compat.in_dispatch_mode():
             with compat.plain_torch():
                 saved = Saved(tensor)
@@ -257,7 +259,7 @@ class Activations:
             with self._lock, compat.plain_torch():
                 for stash in call.live_stashes() + (previous.live_stashes() if previous else []):
                     stash.start_back()
-        with compat.no_torch_function():
+        with compat.internal():
             if (tensor := saved.in_place()) is not None:
                 return tensor
         with self._lock, compat.plain_torch():

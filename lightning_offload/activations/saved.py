@@ -25,8 +25,9 @@ class Saved:
 
     __slots__ = ("_tensor", "_version", "_geometry", "_source", "keeps", "__weakref__")
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor: Tensor | None = tensor.detach()
+    def __init__(self, tensor: Tensor, is_state: bool = False) -> None:
+        """A parameter or buffer is held itself, since autograd sees what its `.data` is set to later."""
+        self._tensor: Tensor | None = tensor if is_state else tensor.detach()
         self._version = version(tensor)
         self.keeps: object = None
 
@@ -42,9 +43,13 @@ class Saved:
             self._source, self._geometry, self._tensor = source, Geometry.of(self._tensor), None
 
     def in_place(self) -> Tensor | None:
-        if self._tensor is not None:
-            check_version(self._tensor, self._version)
-        return self._tensor
+        if self._tensor is None:
+            return None
+        check_version(self._tensor, self._version)
+        if not guards.is_guarded(self._tensor):
+            return self._tensor
+        with plain_torch():
+            return self._tensor.detach()
 
     def load(self) -> Tensor:
         return self._geometry.over(self._source.storage())
