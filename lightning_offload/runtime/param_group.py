@@ -51,6 +51,7 @@ class Slot(Watcher):
         self.group, self.index, self.param, self.cell = group, index, param, group.cells[index]
         self.dependents: WeakSet[Dependent] = WeakSet()
         self.is_regular = True  # Whether it still has the shape, strides and dtype of its cell.
+        self.gave_address = False
         self.is_cast_by_us = False  # In its last forward under autocast.
 
     def before(self, tensor: Tensor, access: Access) -> None:
@@ -79,6 +80,7 @@ class Slot(Watcher):
         group.gradients.examine(self.index, self.is_regular)
 
     def handed_out(self, tensor: Tensor, address: bool) -> None:
+        self.gave_address |= address
         # An alias that outlives its own block's forward is counted. What others do with theirs can't be known.
         if address or not self.group.router.is_running(self.group):
             self.group.escaped = True

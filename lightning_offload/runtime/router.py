@@ -30,7 +30,8 @@ Runner = Callable[[Block, Callable[..., Any], Any, Any, bool], Any]
 # Autocast casts the second argument of these, and they use it in no other way.
 _CASTING = frozenset({"linear", "conv1d", "conv2d", "conv3d"})
 _ALIASES = frozenset({"data", "detach"})
-_ABOUT_MEMORY = access.DEVICE_QUERIES | access.ADDRESSES | _ALIASES | {"untyped_storage", "storage", "is_pinned"}
+_STORAGES = frozenset({"untyped_storage", "storage"})
+_ABOUT_MEMORY = access.DEVICE_QUERIES | access.ADDRESSES | _ALIASES | _STORAGES | {"is_pinned"}
 # These are about the parameter itself, wherever they are called.
 _ON_HOST = access.REPLACING | {"autograd.grad", "backward", "__deepcopy__", "__reduce_ex__", "is_shared", "_version"}
 
@@ -144,7 +145,7 @@ class Router:
         if slot.group.dtype != torch.float32 or not torch.is_autocast_enabled(kind) or compat.is_traced():
             return None
         if not compat.in_backward():  # A checkpoint's second run must save the same tensors as its first.
-            slot.is_cast_by_us = slot.group.is_exclusive()
+            slot.is_cast_by_us = slot.group.is_exclusive() and not slot.gave_address
         return torch.get_autocast_dtype(kind) if slot.is_cast_by_us else None
 
     def _call(self, scope: Scope, name: str, func: Any, args: Any, kwargs: Any, slots: list[Slot], inside: bool) -> Any:
@@ -162,8 +163,8 @@ class Router:
         copies = {id(use.slot.param): use.tensor for use in uses}
         written = access.may_write(name, func, args, kwargs, [slot.param for slot in slots])
         for use in uses:
-            if name in _ALIASES or id(use.slot.param) in written:
-                use.is_exposed |= name in _ALIASES
+            if name in _ALIASES or name in _STORAGES or id(use.slot.param) in written:
+                use.is_exposed |= name in _ALIASES or name in _STORAGES
                 use.detach_from_origin()
         result = func(*_replaced(args, copies), **{key: _replaced(value, copies) for key, value in kwargs.items()})
         if name in _ALIASES:

@@ -8,7 +8,8 @@ import torch
 import torchmetrics
 from torch import nn
 
-from tests import parity
+from lightning_offload import OffloadStrategy
+from tests import parity, sim
 from tests.models import Regressor, Residual, loader, stack
 from tests.parity import Placement, check, engine_of
 
@@ -117,6 +118,22 @@ class TestOneDevice:
         make = partial(Regressor, partial(stack, DEPTH, WIDTH), data=lambda **k: iter(growing(**k)))
         check(make, placement, run=measured)
         assert parity.device_peak(0) <= STATE // 2
+
+    def test_weights_are_prefetched_though_the_activations_do_not_fit(self):
+        trainer, _ = check(partial(make, 1024), Placement(True, {"max_memory": {0: STATE}}), run=measured)
+        shortcuts = engine_of(trainer).meter.shortcuts
+        assert trainer.strategy.plan.lookahead and shortcuts["replay"] + shortcuts["offloaded_activation"]
+
+    def test_a_plan_that_runs_out_of_memory_gives_way_to_the_last(self):
+        def run(trainer, module):
+            gc.collect()
+            sim.reset()
+            if isinstance(trainer.strategy, OffloadStrategy):  # Another program has taken much of the budget.
+                sim.set_capacity(0, int(0.55 * STATE))
+            trainer.fit(module)
+
+        trainer, _ = check(make, Placement(True, {"max_memory": {0: int(0.9 * STATE)}}), run=run)
+        assert trainer.strategy.plan.resident[0] < 0.5 * STATE
 
     def test_unfreezing_is_planned_for(self):
         class Thawing(Regressor):
