@@ -2,10 +2,8 @@
 
 import copy
 import ctypes
-import io
 import pickle
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -17,6 +15,7 @@ from torch import nn
 from lightning_offload.optim.pipeline import Pipeline
 from tests.compatibility.architectures import gpt2
 from tests.compatibility.support import cases, on, regressor, snapshot
+from tests.fuzz.routes import in_thread, saved
 from tests.models import WIDTH, loader
 from tests.parity import Placement, check, engine_of, is_late
 
@@ -42,16 +41,6 @@ def watch(request):
         check(regressor(net), Placement.named(where), callbacks=lambda: [on(**hooks)], limit_val_batches=0)
 
     return run
-
-
-def in_thread(function, *args):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
-
-
-def saved(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def checkpointed(trainer):

@@ -34,12 +34,12 @@ def _through_storage(tensor):
     return other.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _in_thread(function, *args):
+def in_thread(function, *args):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function, *args).result()
 
 
-def _saved(tensor):
+def saved(tensor):
     torch.save(tensor, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
@@ -97,8 +97,8 @@ READS = ALIASES | {
     "constructor": torch.tensor,
     "deepcopy": copy.deepcopy,
     "pickle": lambda tensor: pickle.loads(pickle.dumps(tensor)),
-    "torch_save": _saved,
-    "thread": lambda tensor: _in_thread(torch.clone, tensor),
+    "torch_save": saved,
+    "thread": lambda tensor: in_thread(torch.clone, tensor),
 }
 
 
@@ -117,7 +117,7 @@ WRITES = {
     **VERSIONED_WRITES,
     **{name: _scaling(alias) for name, alias in _UNVERSIONED.items()},
     "address": _scaling(through_address),
-    "thread": lambda tensor, factor: _in_thread(lambda: tensor.data.mul_(factor)),
+    "thread": lambda tensor, factor: in_thread(lambda: tensor.data.mul_(factor)),
     "rebind": _rebind,
     "restride": _restride,
 }
