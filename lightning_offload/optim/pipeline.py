@@ -46,6 +46,7 @@ class Update:
     optimizer: Optimizer
     group: ParamGroup
     parts: list[Part]
+    narrow: Extent | None = None  # Gets the new weights in 16 bits, the form in which they cross the link.
     is_late: bool = False
     to_compute: int = 0
     to_write: int = 0
@@ -139,6 +140,7 @@ class Pipeline:
             low = min(part.slot.cell.start for part in parts) // PAGE * PAGE
             high = min(round_up(max(part.slot.cell.stop for part in parts), PAGE), group.cells[-1].stop)
             sources = {each for part in parts for each in (part.weights, part.grad, *part.state.values())}
+            sources |= set(filter(None, [update.narrow]))
             # State that a first step makes shares its pages with that of other parameters.
             sources |= set() if all(part.state for part in parts) else set(group.state.extents.values())
             extents = {each for each in sources if isinstance(each, Extent) and each.region.home == "disk"}
@@ -232,6 +234,8 @@ class Pipeline:
             stepped.append((part, elements, weights))
         elementwise.step_twin(piece.update.optimizer, list(groups.values()), states)
         for part, elements, weights in stepped:
+            if piece.update.narrow is not None:
+                elements(piece.update.narrow).copy_(weights)
             if not part.state:
                 self._keep_new_state(piece, part, elements, states[weights])
             for source in (part.weights, part.grad, *part.state.values()):

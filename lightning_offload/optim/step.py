@@ -138,12 +138,11 @@ def _prepare(optimizer: Optimizer, group: ParamGroup, parts: list[Part]) -> Upda
             part.grad, late = store.extent if in_extent else param.grad.data, False  # type: ignore[assignment, union-attr]
         late = late and bool(part.state or not elementwise.makes_state(optimizer, part.options))
         torch.autograd.graph.increment_version(param)
-    with group.device.lock:
-        group.weights.release()
+    narrow = group.weights.begin_update(part.slot.index for part in parts)
     for extent in group.extents() if group.device.streams is None else ():
         if extent.region.is_inherited:  # See Note [Forks].
             group.device.host.relocate_if_possible(extent.region)
-    return Update(optimizer, group, parts, is_late=late and group.may_be_late())
+    return Update(optimizer, group, parts, narrow, is_late=late and group.may_be_late())
 
 
 def _can_fuse(param: Tensor, state: Mapping[str, Any]) -> bool:

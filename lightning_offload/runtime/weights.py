@@ -201,6 +201,15 @@ class Weights:
             self.pages.evict()
             self._host.disk.wait(jobs)
 
+    def begin_update(self, indices: Iterable[int]) -> Extent | None:
+        """Let go of the copies of weights that an update is about to change.
+
+        Return the extent in which the update must leave their new values in 16 bits, if there is one.
+        """
+        with self._device.lock:
+            self.release()
+        return None
+
     def drop(self) -> None:
         """Prepare for a change: no copy may outlive it, and none may still be reading."""
         self.casts = {}
