@@ -338,6 +338,11 @@ def put_step_hooks_innermost(optimizer: Optimizer, before: int, after: int) -> N
     optimizer._optimizer_step_post_hooks.move_to_end(after, last=False)  # type: ignore[attr-defined]
 
 
+def without_step_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return an optimizer's attributes as they would be with no hook on its step."""
+    return attributes | {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
+
+
 UNSCALE_METHOD = "_unscale_grads_"  # Of a GradScaler: (optimizer, inv_scale, found_inf, allow_fp16).
 
 

@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from lightning_offload.compat.torch import buffers_of, sparse_parts
 from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Layout
+from lightning_offload.planning.optimizers import Traits, bare_step, traits_of, twin_of
 
 _AUTOCAST_FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 
@@ -26,6 +27,8 @@ class Cost(NamedTuple):
     state: int
     buffer: bool = False
     widening: int = 0  # What the gradient takes beyond `grad` where autograd keeps it, in full width.
+    whole: int = 0  # What the host needs for its update, if the optimizer can't take it in pieces.
+    unstreamed: bool = False  # Whether its optimizer takes one plain step over all the tensors.
 
     @property
     def total(self) -> int:
@@ -59,6 +62,12 @@ def count_costs(
 ) -> dict[str, Cost]:
     """Return the cost of each tensor in `layout`. The keys in `compact` have 16-bit gradients while offloaded."""
     state = _state_bytes(optimizers) if training else Counter()
+    steppers = {
+        id(param): traits
+        for optimizer, traits in zip(optimizers, map(traits_of, optimizers), strict=True)
+        for group in optimizer.param_groups
+        for param in group["params"]
+    }
     buffers = {m.key for block in layout.blocks for m in block.members if m.attr in buffers_of(m.module)}
     costs = {}
     for key, tensor in layout.tensors.items():
@@ -66,9 +75,18 @@ def count_costs(
             wide = tensor.numel() * tensor.element_size()
             grad = 2 * tensor.numel() if key in compact and not (on_cpu and wide < tuning.SMALL) else wide
             costs[key] = Cost(tensor_bytes(tensor), grad, state[id(tensor)], widening=wide - grad)
+            if id(tensor) in steppers:
+                costs[key] = _with_update(costs[key], steppers[id(tensor)])
         else:
             costs[key] = Cost(tensor_bytes(tensor), 0, 0, key in buffers)
     return costs
+
+
+def _with_update(cost: Cost, traits: Traits | None) -> Cost:
+    if traits is None:
+        return cost._replace(unstreamed=True)
+    # One more for the gradient in full width.
+    return cost if traits.elementwise else cost._replace(whole=cost.total + (1 + traits.temporaries) * cost.weight)
 
 
 def autocast_weights(layout: Layout) -> set[str]:
@@ -111,15 +129,24 @@ def _param_state_bytes(
         return (2 * group["history_size"] + 2) * tensor_bytes(param)
     if state := optimizer.state.get(param):
         return _nested_bytes(state)
-    if not inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim."):
-        return 2 * tensor_bytes(param)
+    traits, guess = traits_of(optimizer), 2 * tensor_bytes(param)
+    if traits is not None and traits.state_bytes is not None:
+        return traits.state_bytes(optimizer, group, param)
+    is_torchs = inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
+    if traits is None and not is_torchs:
+        return guess
     kind = (param.dtype, param.ndim)
-    if kind not in probes:
-        probes[kind] = _probe(optimizer, group, *kind)
-    return sum(
-        part.element_size() * math.prod(param.shape[length - 2] for length in part.shape if length > 1)
-        for part in probes[kind]
-    )
+    try:
+        if kind not in probes:
+            probes[kind] = _probe(optimizer, group, *kind)
+        return sum(
+            part.element_size() * math.prod(param.shape[length - 2] for length in part.shape if length > 1)
+            for part in probes[kind]
+        )
+    except Exception:
+        if is_torchs:
+            raise
+        return guess  # Its kernels need a device, or its state has other dimensions than the weights.
 
 
 def _nested_bytes(value: object) -> int:
@@ -140,12 +167,7 @@ def _probe(optimizer: Optimizer, group: dict[str, Any], dtype: torch.dtype, ndim
         grad = torch.ones_like(param)
         param.grad = grad.to_sparse() if isinstance(optimizer, SparseAdam) else grad
         plain = {"lr": 1e-3, "foreach": False, "fused": False, "capturable": False, "differentiable": False}
-        twin = object.__new__(type(optimizer))
-        vars(twin).update(
-            defaults=optimizer.defaults | plain,
-            state=defaultdict(dict),
-            param_groups=[group | plain | {"params": [param]}],
-        )
-        # The wrappers around step() are what runs the global hooks.
-        inspect.unwrap(type(optimizer).step)(twin)
+        twin = twin_of(optimizer, [group | plain | {"params": [param]}], defaultdict(dict))
+        twin.defaults = optimizer.defaults | plain
+        bare_step(type(optimizer))(twin)
     return [part for part in twin.state[param].values() if isinstance(part, Tensor) and part.ndim]

@@ -51,6 +51,8 @@ class Plan:
     chunk: int
     #: The tensors that get room first, and so are offloaded apart from the others of their block.
     small: frozenset[str] = field(default=frozenset(), repr=False)
+    #: The offloaded tensors whose optimizer isn't known to treat each on its own, and so takes one plain step.
+    unstreamed: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain data that JSON can hold."""
@@ -62,6 +64,7 @@ class Plan:
             "traffic": self.traffic._asdict(),
             "lookahead": self.lookahead,
             "chunk": self.chunk,
+            "unstreamed": list(self.unstreamed),
             "runs_on": dict(self.runs_on),
             "homes": {key: homes._asdict() for key, homes in self.homes.items()},
         }
@@ -71,6 +74,12 @@ class Plan:
             f"{name.replace('_', ' ')} {format_size(size)}" for name, size in self.traffic._asdict().items() if size
         ]
         summary = f"Per step: {', '.join(moved)}." if self.offloads else "Everything fits: nothing is offloaded."
+        if self.unstreamed:
+            summary += (
+                f"\n\nThe optimizer of {self.unstreamed[0]!r} takes the slow way: one step on the host over all its"
+                " tensors, which nothing overlaps. If it treats each tensor on its own, pass its class to"
+                " lightning_offload.register_optimizer."
+            )
         return "\n\n".join([self._blocks_table(), self._places_table(), summary])
 
     def _blocks_table(self) -> str:

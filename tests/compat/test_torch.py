@@ -434,6 +434,15 @@ def test_step_hooks_are_put_innermost():
     assert order == ["user's before", "before", "after", "user's after"]
 
 
+def test_an_optimizer_can_do_without_its_step_hooks():
+    optimizer, calls = sgd(), []
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        register(lambda *args: calls.append(args))
+    vars(optimizer).update(compat.without_step_hooks(vars(optimizer)))
+    optimizer.step()
+    assert not calls
+
+
 def test_a_scaler_unscales_through_one_method():
     scaler, optimizer, calls = torch.amp.GradScaler("cpu", init_scale=4), sgd(), []
     scaler.scale(torch.ones(()))
