@@ -3,6 +3,8 @@ import logging
 import os
 import re
 import threading
+import zlib
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -21,11 +23,12 @@ collect_ignore = ["sim"] if parity.ON_CUDA else []
 
 HAS_DEVICES = pytest.StashKey[bool]()
 
-# The quick tier is every test that none of these rules leaves out. They go by what a test uses, so a new or moved
-# file needs no entry. `pytest.mark.slow` leaves out any other.
+# The quick tier is every test that none of these rules leaves out, with a sample of its cases. They go by what a test
+# uses, so a new or moved file needs no entry. `pytest.mark.slow` leaves out any other.
+QUICK_CASES = 3
 SLOW_FOLDERS = {"sim", "faults", "fuzz", "distributed", "interfaces"}
 SLOW_IMPORTS = re.compile(r"^(import|from) .*\b(transformers|diffusers|peft|torchao|architectures|benchmarks)\b", re.M)
-SLOW_CODE = re.compile(r"subprocess|multiprocessing|children\.|spawn|(launch|python|compile)\(|importorskip")
+SLOW_CODE = re.compile(r"subprocess|multiprocessing|children\.|spawn|Tuner|(launch|python|compile)\(|importorskip")
 ON_A_DEVICE = re.compile(r"\bsim\b|\bDEVICE|[\"']device(_disk|-callback)?[\"']|Placement\(True|accelerated=True")
 
 
@@ -89,8 +92,13 @@ def _is_quick(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    cases = defaultdict(list)
     for item in filter(_is_quick, items):
-        item.add_marker("quick")
+        cases[item.path, item.originalname].append(item)
+    for each in cases.values():
+        # By a hash, since the first cases of a product of parameters all share one of them.
+        for item in sorted(each, key=lambda item: zlib.crc32(item.name.encode()))[:QUICK_CASES]:
+            item.add_marker("quick")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,17 +1,18 @@
-"""Lightning's private names. Each is here because Lightning 2.6 has no public route to what it does."""
+"""Lightning's private names. Each is here because Lightning has no public route to what it does."""
 
 import atexit
+import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from lightning.fabric.plugins import ClusterEnvironment
-from lightning.fabric.utilities import distributed
+from lightning.fabric.utilities import cloud_io, distributed
 from lightning.fabric.utilities.init import _EmptyInit
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import _MockOptimizer
-from lightning.pytorch.plugins import LayerSync, Precision
+from lightning.pytorch.plugins import AsyncCheckpointIO, LayerSync, Precision
 from lightning.pytorch.strategies import DeepSpeedStrategy, ParallelStrategy, Strategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch import Tensor, nn
@@ -71,6 +72,18 @@ def should_log(trainer: Trainer) -> bool:
 def logged_step(trainer: Trainer) -> int:
     """Return the step under which Lightning logs the running batch. Unlike `global_step`, it counts batches."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+# Checkpoints
+
+#: What Lightning passes to `torch.load` unless told otherwise: False before 2.6, and torch's own default from then on.
+WEIGHTS_ONLY: bool | None = inspect.signature(cloud_io._load).parameters["weights_only"].default
+#: Before Lightning 2.5.4, the plugin writes tensors while training changes them, and `teardown` ends it for good.
+ASYNC_IO_TAKES_SNAPSHOTS = hasattr(inspect.getmodule(AsyncCheckpointIO), "_clone_tensor")
+
+
+def download_checkpoint(url: str, weights_only: bool | None) -> dict[str, Any]:
+    return cloud_io._load(url, lambda storage, _: storage, weights_only)
 
 
 # Processes

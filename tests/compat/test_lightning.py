@@ -1,8 +1,10 @@
 """Each private name of Lightning does what the package takes it to do."""
 
 import inspect
+import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +12,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.plugins import Precision, TorchSyncBatchNorm
+from lightning.pytorch.plugins import AsyncCheckpointIO, Precision, TorchCheckpointIO, TorchSyncBatchNorm
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
 from torch import nn
@@ -103,6 +105,21 @@ def test_should_log_and_logged_step_agree_with_what_lightning_logs():
     assert steps == [row["step"] for row in trainer.logger.rows] == [1, 3, 5]
 
 
+def test_weights_only_is_what_the_stock_plugin_uses(tmp_path):
+    torch.save({"path": tmp_path}, "object.ckpt")
+    with nullcontext() if compat.WEIGHTS_ONLY is False else pytest.raises(pickle.UnpicklingError):
+        TorchCheckpointIO().load_checkpoint("object.ckpt")
+    assert compat.download_checkpoint("object.ckpt", weights_only=False) == {"path": tmp_path}
+
+
+def test_whether_the_asynchronous_plugin_takes_snapshots():
+    inner, tensor = mock.Mock(), torch.ones(1)
+    plugin = AsyncCheckpointIO(inner)
+    plugin.save_checkpoint({"tensor": tensor}, "unused")
+    plugin.teardown()
+    assert (inner.save_checkpoint.call_args.args[0]["tensor"] is not tensor) == compat.ASYNC_IO_TAKES_SNAPSHOTS
+
+
 def test_use_subprocess_launcher():
     strategy = DDPStrategy(cluster_environment=LightningEnvironment())
     compat.use_subprocess_launcher(strategy, 3, 2)
@@ -157,7 +174,8 @@ def test_init_deepspeed_process_group(deepspeed):
     compat.init_deepspeed_process_group(
         DeepSpeedStrategy(config={}, cluster_environment=environment, process_group_backend="gloo")
     )
-    deepspeed.init_distributed.assert_called_once_with("gloo", distributed_port=environment.main_port, timeout=mock.ANY)
+    ((args, options),) = deepspeed.init_distributed.call_args_list
+    assert (args, options["distributed_port"]) == (("gloo",), environment.main_port)
 
 
 def test_expire_deepspeed_config(deepspeed):

@@ -310,5 +310,6 @@ class Adapted(nn.Module):
         return self.adapter.state_dict(*args, destination=destination, prefix=prefix, **kwargs)
 
 
+@pytest.mark.slow
 def test_an_int8_base_with_lora(placement):
     check(regressor(lambda: between(Adapted(), Adapted())), placement)

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-from typing import Self
 from unittest import mock
 
 import torch
@@ -80,7 +79,7 @@ class Clock:
         """How often a thread waited for another by other means than a future. Unless 0, the times are too short."""
         return self._turns.unseen_waits
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Clock":
         install()
         # CPU time is measured by thread, so all arithmetic really runs on the thread that calls it.
         self._undo.callback(torch.set_num_threads, torch.get_num_threads())

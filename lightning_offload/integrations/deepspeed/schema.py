@@ -1,7 +1,7 @@
 """Types, ranges and DeepSpeed's defaults for the honoured keys. A field left at `None` is absent or "auto"."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -107,7 +107,7 @@ class Zero(Section):
     )
 
     @model_validator(mode="after")
-    def _apply_old_keys(self) -> Self:
+    def _apply_old_keys(self) -> "Zero":
         for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
             if getattr(self, old):
                 if new in self.model_fields_set:
@@ -152,7 +152,7 @@ class Config(Section):
         return value or None
 
     @model_validator(mode="after")
-    def _one_precision(self) -> Self:
+    def _one_precision(self) -> "Config":
         if self.fp16.enabled and self.bf16.enabled:
             raise ValueError("'fp16.enabled' and 'bf16.enabled' are both true. Keep one.")
         return self

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor
 
 from lightning_offload.engine import Engine, Settings, uninterrupted
-from lightning_offload.integrations.trainer.import_name import require_lightning
+from lightning_offload.integrations.trainer.import_name import EitherCallback, either, inherits
 from lightning_offload.integrations.trainer.run import Run
 from lightning_offload.integrations.trainer.strategy import OffloadStrategy
 from lightning_offload.planning.result import Plan
@@ -26,7 +26,7 @@ _PATCHED = {
 }
 
 
-class OffloadCallback(Callback):
+class OffloadCallback(EitherCallback):
     """Offloads what doesn't fit to RAM and disk, under the stock single-device strategy.
 
     List it before any callback that copies the model, such as WeightAveraging.
@@ -61,13 +61,13 @@ class OffloadCallback(Callback):
         return None if self.engine is None else self.engine.plan
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning(self, trainer)
         strategy = trainer.strategy
         if "model_to_device" in vars(strategy) or isinstance(strategy, OffloadStrategy):
             raise ValueError(
                 "This Trainer offloads already. Use either OffloadStrategy or one OffloadCallback, not both."
             )
-        if SingleDeviceStrategy not in type(strategy).__mro__ or type(strategy).setup is not SingleDeviceStrategy.setup:
+        is_single = any(cls in type(strategy).__mro__ for cls in either(SingleDeviceStrategy))
+        if not is_single or not inherits(strategy, "setup", SingleDeviceStrategy):
             raise ValueError(
                 f"OffloadCallback works under the stock single-device strategy, but this Trainer uses"
                 f" {type(strategy).__name__}. Pass Trainer(strategy=OffloadStrategy(...)) instead, or devices=1."
@@ -106,6 +106,15 @@ class OffloadCallback(Callback):
     def on_train_batch_end(self, *args: Any) -> None:
         if self._run is not None:
             self._run.on_train_batch_end()
+
+    def on_after_setup(self, **_: object) -> None:
+        """Of the hooks that Fabric calls, this comes first. `setup_module` calls none."""
+        raise TypeError(
+            "OffloadCallback works under the Trainer only. Pass Fabric(strategy=FabricOffloadStrategy(...)) instead."
+        )
+
+    def on_after_optimizer_step(self, **_: object) -> None:
+        self.on_after_setup()
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "engine": None, "_run": None}

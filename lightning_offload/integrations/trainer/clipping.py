@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_offload.compat.torch import UNSCALE_METHOD
 from lightning_offload.gradient_math import GradientMath
+from lightning_offload.integrations.trainer.import_name import inherits
 from lightning_offload.shadow import shadow
 
 _METHODS = ("clip_grad_by_norm", "clip_grad_by_value")
@@ -68,7 +69,7 @@ def using(gradients: GradientMath, plugin: Precision) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(shadow(plugin, "gradients", gradients))
         for name in _METHODS:
-            if getattr(type(plugin), name) is getattr(Precision, name):
+            if inherits(plugin, name, Precision):
                 stack.enter_context(shadow(plugin, name, partial(getattr(ClipsThroughEngine, name), plugin)))
         if type(scaler) is torch.amp.GradScaler:
             stack.enter_context(shadow(scaler, UNSCALE_METHOD, unscale))

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_offload.bucket import AsyncGradientBucket
+from lightning_offload.integrations.trainer.import_name import EitherCallback
 from lightning_offload.shadow import shadow
 
 
-class GradientFlush(Callback):
+class GradientFlush(EitherCallback):
     """Adds a bucket's gradients to `.grad` as each backward ends, before any `on_after_backward` hook.
 
     Args:

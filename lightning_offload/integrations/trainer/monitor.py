@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torchmetrics import Metric
@@ -17,7 +17,7 @@ from lightning_offload.compat.lightning import logged_step, should_log
 from lightning_offload.compat.torch import plain_torch, scale_on_device
 from lightning_offload.engine import Engine
 from lightning_offload.integrations.trainer.advice import summarize
-from lightning_offload.integrations.trainer.import_name import require_lightning
+from lightning_offload.integrations.trainer.import_name import EitherCallback
 from lightning_offload.integrations.trainer.precision import OffloadPrecision
 from lightning_offload.planning.sizes import Place
 
@@ -28,7 +28,7 @@ _read_meter = attrgetter(*_BYTES, *_METERED_SECONDS)
 _GIB = 2**30
 
 
-class OffloadMonitor(Callback):
+class OffloadMonitor(EitherCallback):
     """Logs memory, traffic, stalls and the loss scale of a fit, and says at its end what limited it.
 
     It logs every `log_every_n_steps` to all of the Trainer's loggers, under "offload/".
@@ -40,9 +40,6 @@ class OffloadMonitor(Callback):
         self.summary = ""
         self.peaks: dict[Place, int] = {}
         self._run: _Run | None = None
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_lightning(self, trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         engines = (getattr(owner, "engine", None) for owner in (trainer.strategy, *trainer.callbacks))  # type: ignore[attr-defined]

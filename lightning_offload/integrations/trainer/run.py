@@ -22,6 +22,7 @@ from lightning_offload.compat.lightning import reporting_device, setup_model
 from lightning_offload.engine import Engine, Settings
 from lightning_offload.integrations.trainer import building, clipping, progress
 from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO, within_budget
+from lightning_offload.integrations.trainer.import_name import either
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError
 
@@ -105,7 +106,7 @@ class Run:
         place = partial(
             engine.place,
             training=fitting,
-            autocasts=isinstance(strategy.precision_plugin, MixedPrecision),
+            autocasts=isinstance(strategy.precision_plugin, either(MixedPrecision)),
             accumulates=trainer.accumulate_grad_batches > 1,
         )
         if fitting:

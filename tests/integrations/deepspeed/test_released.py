@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, LambdaCallback
+from lightning.pytorch import callbacks as stock
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 
 from lightning_offload import OffloadMonitor, OffloadStrategy
 from tests.integrations.deepspeed.support import Net, fit, two_groups
@@ -28,7 +29,7 @@ class Watched(Net):
 
 
 def run(folder, epochs, *first, **options):
-    callbacks = [*first, EarlyStopping("worse", patience=5), EMAWeightAveraging(decay=0.9), OffloadMonitor()]
+    callbacks = [*first, EarlyStopping("worse", patience=5), stock.EMAWeightAveraging(decay=0.9), OffloadMonitor()]
     strategy = OffloadStrategy({"": "disk"}, deepspeed_config=CONFIG)
     return fit(folder, strategy, Watched(), max_epochs=epochs, callbacks=callbacks, **options)
 
@@ -44,6 +45,7 @@ def outcome(module):
     return exact, {"weights": module.state_dict(), "moments": trainer.optimizers[0].state_dict()["state"]}
 
 
+@pytest.mark.skipif(not hasattr(stock, "EMAWeightAveraging"), reason="Lightning has weight averaging from 2.6 on")
 @pytest.mark.filterwarnings("ignore:You're resuming")
 def test_it_resumes_to_the_result_of_an_uninterrupted_run(tmp_path):
     assert b"lightning_offload" not in RELEASED.read_bytes()
