@@ -77,7 +77,8 @@ def estimate(
     run = _Run(layout)
     try:
         with ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
             stack.enter_context(fake_failures_unlogged())
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(run.attached())

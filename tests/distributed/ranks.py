@@ -2,10 +2,11 @@
 
 import os
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 import lightning as L
+import pytest
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -21,6 +22,13 @@ def _rank(rank, count, store, function, args):
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), count, rank)
     function(rank, *args)
     dist.destroy_process_group()
+
+
+@contextmanager
+def inside(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        yield
 
 
 def launch(count, function, *args):

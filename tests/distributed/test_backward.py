@@ -1,6 +1,5 @@
 """On two ranks, user code in and around backward sees the `.grad` that DistributedDataParallel shows it."""
 
-import contextlib
 import traceback
 
 import pytest
@@ -81,7 +80,7 @@ def _train_all(rank):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with contextlib.chdir(folder):
+    with ranks.inside(folder):
         assert ranks.launch(2, _train_all) == [0, 0]
     return folder
 

@@ -37,7 +37,7 @@ def _stock_example(rank):
 
 @pytest.fixture(scope="module")
 def loss(tmp_path_factory):
-    with contextlib.chdir(tmp_path_factory.mktemp("stock")):
+    with ranks.inside(tmp_path_factory.mktemp("stock")):
         assert ranks.launch(2, _stock_example) == [0, 0]
         return _loss(Path("0.log").read_text()).expected
 
@@ -50,7 +50,9 @@ def _run(*commands):
         for index, (command, variables) in enumerate(commands):
             with open(f"{index}.log", "w") as log:
                 environment = os.environ | shared | {"PYTHONWARNINGS": "ignore"} | variables
-                processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0))
+                processes.append(
+                    subprocess.Popen(command, env=environment, stdout=log, stderr=log, preexec_fn=os.setpgrp)
+                )
         codes = [process.wait(children.PATIENCE) for process in processes]
     finally:
         for process in processes:

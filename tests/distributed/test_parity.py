@@ -1,6 +1,5 @@
 """Every case, in every placement, on two real ranks. One launch runs them all."""
 
-import contextlib
 import traceback
 from unittest import mock
 
@@ -46,7 +45,7 @@ def _train_all(rank):
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with contextlib.chdir(folder):
+    with ranks.inside(folder):
         ranks.launch(2, _train_all)
 
     def load(case, where, rank):

@@ -251,7 +251,8 @@ def remove(wait, patch):
     original = getattr(owner, method)
 
     def replacement(*args):
-        if caller and not sys._getframe(1).f_code.co_qualname.endswith(caller):
+        frame = sys._getframe(1)
+        if caller and not f"{type(frame.f_locals.get('self')).__name__}.{frame.f_code.co_name}".endswith(caller):
             original(*args)
 
     patch.setattr(owner, method, replacement)
