@@ -1,7 +1,6 @@
 """Defer an output layer's logits when they would take too much of a budget: see Note [Deferred logits]."""
 
 import functools
-from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,19 +12,11 @@ from torch.overrides import TorchFunctionMode
 from lightning_offload.activations.head import deferred_linear
 from lightning_offload.activations.policy import outer_hooks
 from lightning_offload.compat import torch as compat
-from lightning_offload.planning.recipes import is_vocabulary
 from lightning_offload.runtime import guards
+from lightning_offload.runtime.budget import BYTES_PER_LOGIT
 from lightning_offload.runtime.stand_ins import origin_of
 from lightning_offload.storage.meter import Meter
 from lightning_offload.storage.tensors import has_storage
-
-# Logits, their float32 copy, its log-softmax and their gradients come to about this for each token and class.
-BYTES_PER_LOGIT = 12
-
-
-def classes_of(params: Iterable[Tensor]) -> int:
-    """Return the most rows that any matrix has, among those that are shaped like an output layer."""
-    return max((len(each) for each in params if is_vocabulary(each)), default=0)
 
 
 class DeferLargeLogits(TorchFunctionMode):

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_offload.compat.torch import apply_to_tensors, never_compiled, plain_torch
 from lightning_offload.distributed.replicas import Replicas
-from lightning_offload.engine.controller import Controller
+from lightning_offload.engine.controller import Controller, Job
 from lightning_offload.optim.elementwise import is_elementwise
 from lightning_offload.optim.hooks import StepHooks
 from lightning_offload.planning.result import Plan
@@ -99,7 +99,7 @@ class Engine:
         """
         gauge = self._controller.host_gauge
         held = gauge.held()
-        with self._controller.watching(), Spill(self._host, gauge, held + int(share * (gauge.ceiling - held)), advance):
+        with gauge.watching(), Spill(self._host, gauge, held + int(share * (gauge.ceiling - held)), advance):
             yield
 
     def spare_borrowed(self, model: nn.Module, state_dict: dict[str, Any]) -> None:
@@ -126,7 +126,7 @@ class Engine:
         """Make this one of several data-parallel replicas. `device` is where collectives want their tensors."""
         self.replicas = Replicas(self._executor.placement, self._host, device)
         self.replicas.require_same_model(model)
-        with self._controller.watching():
+        with self._controller.host_gauge.watching():
             self._find_mapped_weights(model)
             self.replicas.broadcast([*model.parameters(), *model.buffers()])
 
@@ -149,7 +149,7 @@ class Engine:
         compact = autocasts and not accumulates and self.replicas is None
         _RUNNING.add(self)
         with suppress(BudgetError) if optimizers is None else nullcontext():
-            self._controller.start(model, training, autocasts, compact, provisional=optimizers is None)
+            self._controller.start(Job(model, training, autocasts, compact), provisional=optimizers is None)
         # `model.to(device)` would also move other tensors, such as metrics' states.
         with plain_torch():
             planned = {*params, *model.buffers(), *(param.grad for param in params)}
@@ -261,7 +261,7 @@ class Engine:
                 finally:
                     self._plain_steps -= 1
                 controller.place_new_state()
-        controller.has_stepped = True
+        controller.schedule.stepped()
 
     @contextmanager
     def save(self) -> Iterator[None]:

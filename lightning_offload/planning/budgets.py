@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -30,6 +31,23 @@ def enough_for(place: Place, peak: int) -> int:
     while budget - margin(place, budget) <= peak:
         budget = peak + margin(place, budget) + 1
     return budget
+
+
+class LogitsRoom(NamedTuple):
+    """Logits and their copies run whole up to `limit` bytes, and beyond it in chunks of `chunk` bytes."""
+
+    limit: int
+    chunk: int
+
+    def taken_by(self, logits: int) -> int:
+        return logits if logits <= self.limit else self.chunk
+
+
+def logits_room(room: int, on_cpu: bool, leanest: bool = False) -> LogitsRoom:
+    """Give logits a quarter of the room beside the process. The leanest plan has only a chunk for them."""
+    limit = max(0, room) // 4
+    chunk = min(limit // 2, tuning.HOST_LOGITS if on_cpu else tuning.DEVICE_LOGITS)
+    return LogitsRoom(chunk if leanest else limit, chunk)
 
 
 def default_budgets(devices: Sequence[int], local_ranks: int = 1) -> dict[Place, int]:

@@ -19,6 +19,14 @@ REDUCE_BATCH = 25 * _MIB
 HOST_MARGIN = 72 * _MIB
 # The same on a device, whose allocator cuts up its segments differently under each plan.
 DEVICE_MARGIN = 256 * _MIB
+# A chunk of logits, with its copies, takes at most this where the CPU computes.
+HOST_LOGITS = 64 * _MIB
+# The same on a device, which needs longer rows to keep busy.
+DEVICE_LOGITS = 256 * _MIB
+# Evicting mapped pages or trimming the heap is not worth it for less.
+WORTH_RELIEVING = 8 * _MIB
+# The heap is trimmed each time that this much has left it for the disk.
+TRIM_AFTER = 64 * _MIB
 # The first step touches library code and grows the heap, whatever the model.
 WARM_UP = 96 * _MIB
 # CUDA loads the kernels of cuBLAS and cuDNN into RAM as the first step meets them.

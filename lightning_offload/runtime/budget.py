@@ -1,25 +1,38 @@
 """Turn what batches were measured to need into plans. It is arithmetic alone.
 
 In each place, budget = base + margin + resident state + working memory + what a batch needs. The base is what the
-process held at setup. A batch needs its saved activations, and `transient` memory: its peak, less all that the engine
-can account for. The needs of the largest batch so far stand for every smaller one, and grow in proportion for a larger
-one. They only ever displace state: where they don't fit, the plan is the leanest, and the batch shows whether it runs.
-So `BudgetError` comes from known sizes, or from a peak that was measured over the budget under the leanest plan.
+process holds apart from the run. A batch needs its saved activations, and `transient` memory: its peak, less all that
+the engine can account for. The needs of the largest batch so far stand for every smaller one, and grow in proportion
+for a larger one. They only ever displace state: where they don't fit, the plan is the leanest, and the batch shows
+whether it runs. So `BudgetError` comes from known sizes, or from a peak that was measured over the budget under the
+leanest plan.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from lightning_offload.planning.budgets import enough_for, margin
+from torch import Tensor
+
+from lightning_offload.planning.budgets import LogitsRoom, enough_for, logits_room, margin
+from lightning_offload.planning.recipes import is_vocabulary
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place
+from lightning_offload.runtime.batch_size import BatchSize
 
 Sizes = dict[Place, int]
+# The planner: it takes each place's budget, its overhead, and what to set aside for activations.
+Make = Callable[[Sizes, Sizes, Sizes], Plan]
 
+# Logits, their float32 copy, its log-softmax and their gradients come to about this for each token and class.
+BYTES_PER_LOGIT = 12
 # Before anything is measured, the state may take this share of the free room if it all fits in that, else the second.
 _IF_ALL_FITS, _OTHERWISE = 0.7, 0.4
 # The largest weight tends to be an output layer, whose logits and their copies come to a few times its size.
 _HEAD = 4
+# A guess at the bytes that one block holds at once: for a token and each unit of width, and for any other element.
+_PER_TOKEN, _PER_ELEMENT = 48, 256
+# The steps in which a budget that works is looked for.
+_STEP = 1.03
 
 
 class Needs(NamedTuple):
@@ -29,11 +42,30 @@ class Needs(NamedTuple):
     running: int  # The saved activations that no policy can avoid.
     saved: int  # The others, which are best kept too.
 
-    def scaled(self, factor: float) -> "Needs":
-        if factor <= 1:
+    def scaled(self, size: BatchSize, measured: BatchSize) -> "Needs":
+        """Allow for attention's square in what can't give way. Saved activations are held to their allowance."""
+        if (most := size.growth(measured)) == 1:
             return self
         # A block's temporaries are like its saved activations, but a small batch may have hidden them from the peak.
-        return Needs(*(int(size * factor) for size in (max(self.transient, 2 * self.running), *self[1:])))
+        transient = max(self.transient, 2 * self.running)
+        return Needs(int(transient * most), int(self.running * most), int(self.saved * size.linear_growth(measured)))
+
+
+class Proportions(NamedTuple):
+    """What the weights tell of a batch's needs."""
+
+    largest: int = 0  # The bytes of the largest one.
+    classes: int = 0  # The most rows among those that are shaped like an output layer.
+    width: int = 0  # The longest side of any other matrix.
+
+    @classmethod
+    def of(cls, weights: Iterable[Tensor]) -> "Proportions":
+        weights = list(weights)
+        return cls(
+            max((each.numel() * each.element_size() for each in weights), default=0),
+            max((len(each) for each in weights if is_vocabulary(each)), default=0),
+            max((max(each.shape[is_vocabulary(each) :]) for each in weights if each.ndim == 2), default=0),
+        )
 
 
 class Budget:
@@ -41,7 +73,8 @@ class Budget:
         self.limits, self.computes = dict(limits), computes
         self.base: Sizes = {}
         self.needs: dict[Place, Needs] = {}
-        self.size = 0  # Of the batch that `needs` were measured for.
+        self.size = BatchSize()  # Of the batch that `needs` were measured for.
+        self.model = Proportions()
         self._warm_up = 0
 
     def ceiling(self, place: Place) -> int:
@@ -50,40 +83,57 @@ class Budget:
 
     def start(self, base: Mapping[Place, int], warm_up: int) -> None:
         """`warm_up` is a guess at the RAM that the first step takes whatever the model."""
-        self.base, self._warm_up, self.needs, self.size = dict(base), warm_up, {}, 0
+        self.base, self._warm_up = dict(base), warm_up
+        self.forget()
 
-    def record(self, size: int, needs: Mapping[Place, Needs], replace: bool) -> None:
+    def forget(self) -> None:
+        self.needs, self.size = {}, BatchSize()
+
+    def record(self, size: BatchSize, needs: Mapping[Place, Needs], replace: bool) -> None:
         """Take what batches up to `size` have needed. It can only `replace` what is known if none before was larger."""
-        if self.needs and not (replace and size >= self.size):
+        joined = size.joined(self.size)
+        if self.needs and not (replace and size == joined):
             needs = {place: Needs(*map(max, each, self.needs[place])) for place, each in needs.items()}
-        self.needs, self.size = dict(needs), max(size, self.size)
+        self.needs, self.size = dict(needs), joined
 
-    def expected(self, size: int) -> dict[Place, Needs]:
-        growth = size / self.size if 0 < self.size < size else 1
-        return {place: each.scaled(growth) if place in self.computes else each for place, each in self.needs.items()}
+    def expected(self, size: BatchSize) -> dict[Place, Needs]:
+        return {
+            place: each.scaled(size, self.size) if place in self.computes else each
+            for place, each in self.needs.items()
+        }
 
-    def plan(self, make: Callable[[Sizes, Sizes], Plan], size: int, largest_weight: int) -> Plan:
-        """Return the plan that `make(overhead, activations)` gives for batches up to `size`."""
+    def guess(self, size: BatchSize) -> int:
+        """Return what a batch may need where it computes, before any has run."""
+        logits = self.logits_room(None).taken_by(BYTES_PER_LOGIT * self.model.classes * size.tokens)
+        return logits + (_PER_TOKEN * self.model.width * size.tokens or _PER_ELEMENT * size.elements)
+
+    def is_unprepared(self, plan: Plan, size: BatchSize) -> bool:
+        """Tell whether a first plan, made before there was a batch, may leave too little room for this one."""
+        return not self.needs and any(2 * self.guess(size) > self.left(plan, place) for place in self.computes)
+
+    def plan(self, make: Make, size: BatchSize) -> Plan:
+        """Return the plan for batches up to `size`."""
         fixed = {place: base + margin(place, self.limits[place]) for place, base in self.base.items()}
         if self.needs:
             needs = self.expected(size)
             overhead = {place: fixed[place] + each.transient + each.running for place, each in needs.items()}
             return self._fit(make, overhead, {place: each.saved for place, each in needs.items()})
         fixed["cpu"] += self._warm_up
-        room = {place: max(0, self.limits[place] - fixed[place]) for place in self.computes}
+        room, guess = {place: max(0, self.limits[place] - fixed[place]) for place in self.computes}, self.guess(size)
+        overhead = fixed | {place: fixed[place] + guess for place in room}
         for share in (_IF_ALL_FITS, _OTHERWISE):
-            wish = {place: max(int((1 - share) * room[place]), _HEAD * largest_weight) for place in room}
-            plan = self._fit(make, fixed, wish)
+            spared = {place: max(int((1 - share) * room[place]), _HEAD * self.model.largest) for place in room}
+            plan = self._fit(make, overhead, {place: max(0, each - guess) for place, each in spared.items()})
             if not plan.offloads:
                 break
         return plan
 
-    def _fit(self, make: Callable[[Sizes, Sizes], Plan], overhead: Sizes, wish: Sizes) -> Plan:
+    def _fit(self, make: Make, overhead: Sizes, wish: Sizes) -> Plan:
         """Cut the overhead down to the base where no plan fits beside it."""
         granted = dict(overhead)
         while True:
             try:
-                return make(granted, wish)
+                return make(self.limits, granted, wish)
             except BudgetError as error:
                 place = error.place
                 if place == "disk":
@@ -94,17 +144,24 @@ class Budget:
                     continue
                 # Once more, for the message, with all that is known or guessed and the margin of a larger budget.
                 needed = error.smallest - granted[place] + overhead[place] - margin(place, self.limits[place])
-                return make(granted | {place: enough_for(place, needed) - error.smallest + granted[place]}, wish)
+                granted[place] += enough_for(place, needed) - error.smallest
+                return make(self.limits, granted, wish)
 
-    def allowance(self, plan: Plan, size: int) -> Sizes:
+    def left(self, plan: Plan, place: Place) -> int:
+        return max(0, self.limits[place] - plan.overhead[place] - plan.resident[place] - plan.working[place])
+
+    def allowance(self, plan: Plan, size: BatchSize) -> Sizes:
         """Return the bytes that saved activations may take in each place."""
-        left = {
-            place: max(0, self.limits[place] - plan.overhead[place] - plan.resident[place] - plan.working[place])
-            for place in self.base
-        }
+        left = {place: self.left(plan, place) for place in self.base}
         if not self.needs:  # Half of the room is for what the model holds without saving it, such as its logits.
-            return {place: room // 2 for place, room in left.items()}
+            guess = self.guess(size)
+            return {place: min(room, (room + guess * (place in self.computes)) // 2) for place, room in left.items()}
         return {place: room + min(room, self.expected(size)[place].running) for place, room in left.items()}
+
+    def logits_room(self, plan: Plan | None) -> LogitsRoom:
+        room = min(self.limits[place] - self.base[place] for place in self.computes)
+        leanest = plan is not None and any(self.is_leanest(plan, place) for place in self.computes)
+        return logits_room(room, "cpu" in self.computes, leanest)
 
     def is_tight(self, plan: Plan) -> bool:
         """Tell whether a plan offloads, or counts on more than half of the RAM budget."""
@@ -116,3 +173,26 @@ class Budget:
         used = plan.overhead[place] + plan.resident[place] + plan.working[place]
         spare = margin(place, self.limits[place])
         return used <= plan.smallest[place] + spare // 2 and self.limits[place] - used <= spare
+
+    def smallest(self, make: Make, place: Place, peak: int, needs: Needs, size: BatchSize, logits: int) -> int:
+        """Return a budget for a new run of the batch that took `peak` under the leanest plan.
+
+        That run starts with a guess, which may keep more state than the leanest plan, and lets larger `logits` run
+        whole. So try the guess in ever larger budgets, until the batch's `needs` fit beside it.
+        """
+        limit, lean = enough_for(place, peak), self.logits_room(None).chunk
+        while place in self.computes:
+            new = Budget(self.limits | {place: limit}, self.computes)
+            new.model = self.model
+            new.start(self.base, self._warm_up)
+            try:
+                plan = new.plan(make, size)
+            except BudgetError:  # Another place is too small, which that run will be told.
+                break
+            saved = min(new.allowance(plan, size)[place], needs.running + needs.saved)
+            taken = self.base[place] + plan.resident[place] + plan.working[place] + max(saved, needs.running)
+            taken += needs.transient + max(0, new.logits_room(plan).taken_by(logits) - lean)
+            if taken <= new.ceiling(place):
+                break
+            limit = int(limit * _STEP) + 1
+        return limit

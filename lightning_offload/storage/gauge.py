@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from lightning_offload.planning import tuning
 from lightning_offload.storage import mapped, system
 from lightning_offload.storage.heap import trim_heap
 
@@ -27,9 +28,9 @@ class HostGauge:
 
     def __init__(self, ceiling: int) -> None:
         self.ceiling = ceiling
-        self.alert = False
-        self._in_step = 0
-        self.peak_total = self._peak_anonymous = 0
+        self._always = self._alert = False
+        self._in_step = self._watchers = 0
+        self.peak_total = self._peak_resident = self._peak_anonymous = 0
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
         self._evicting = threading.Semaphore(0)
@@ -42,8 +43,8 @@ class HostGauge:
         self._libraries = usage.total - usage.anonymous
 
     def reset(self) -> None:
-        """Forget the peak of `held`."""
-        self._peak_anonymous = 0
+        """Forget the peaks, but for `peak_total`."""
+        self._peak_anonymous = self._peak_resident = 0
 
     def held(self) -> int:
         return self._look().anonymous + self._libraries
@@ -51,6 +52,10 @@ class HostGauge:
     def peak_held(self) -> int:
         self._look()
         return self._peak_anonymous + self._libraries
+
+    def peak_resident(self) -> int:
+        """Return the most that was seen in RAM at one time, with mapped pages."""
+        return self._peak_resident
 
     def relieve(self) -> None:
         """Evict mapped pages once they fill half the room that is left. For the thread that runs the user's code."""
@@ -68,7 +73,26 @@ class HostGauge:
         finally:
             self._in_step -= 1
 
-    def start(self) -> None:
+    def watch(self, always: bool, alert: bool = False) -> None:
+        """Run the threads `always`, or only inside `watching`. When `alert`, look as often as can be."""
+        self._always, self._alert = always, alert
+        if always or self._watchers:
+            self._start()
+        else:
+            self.stop()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Evict mapped pages as the code inside touches them."""
+        self._watchers += 1
+        self._start()
+        try:
+            yield
+        finally:
+            self._watchers -= 1
+            self.watch(self._always, self._alert)
+
+    def _start(self) -> None:
         if not self._threads:
             self._stop.clear()
             self._evicting = threading.Semaphore(0)
@@ -80,6 +104,7 @@ class HostGauge:
                 thread.start()
 
     def stop(self) -> None:
+        self._always = False
         self._stop.set()
         self._evicting.release()
         while self._threads:
@@ -88,6 +113,7 @@ class HostGauge:
     def _look(self) -> system.Usage:
         usage = system.memory_usage()
         self._peak_anonymous = max(self._peak_anonymous, usage.anonymous)
+        self._peak_resident = max(self._peak_resident, usage.total)
         self.peak_total = max(self.peak_total, usage.total)
         return usage
 
@@ -96,10 +122,11 @@ class HostGauge:
         while not self._stop.wait(pause):
             usage = self._look()
             room = self.ceiling - usage.total
-            if room < 0 and usage.total - usage.anonymous - self._libraries > 4 * system.HUGE_PAGE:
+            if room < 0 and usage.total - usage.anonymous - self._libraries > tuning.WORTH_RELIEVING:
                 mapped.unmap_own()
                 self._evicting.release()
-            if usage.anonymous + self._libraries > self.ceiling and usage.anonymous > trimmed_to + 4 * system.HUGE_PAGE:
+            grown = usage.anonymous > trimmed_to + tuning.WORTH_RELIEVING
+            if grown and usage.anonymous + self._libraries > self.ceiling:
                 trim_heap()
                 trimmed_to = self._look().anonymous
             trimmed_to = min(trimmed_to, usage.anonymous)
@@ -108,7 +135,7 @@ class HostGauge:
             # Each look takes a core from the model, and a step that has always stayed under the ceiling will again.
             calm = self._in_step and time.monotonic() - last_crossed > _CALM_AFTER
             shortest = _CALM_WAIT if calm else _SHORTEST_WAIT
-            pause = _SHORTEST_WAIT if self.alert else min(max(room / _BYTES_PER_SECOND, shortest), _LONGEST_WAIT)
+            pause = _SHORTEST_WAIT if self._alert else min(max(room / _BYTES_PER_SECOND, shortest), _LONGEST_WAIT)
 
     def _evict(self) -> None:
         """Do the part of an eviction that waits for the disk, so that the watch never pauses."""
@@ -153,3 +180,5 @@ class DeviceGauge:
             now = self._earlier_peak = peak
         self._peak, self.peak_total = max(self._peak, now), max(self.peak_total, now)
         return self._peak
+
+    peak_resident = peak_held

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_offload.compat.torch import EagerDispatchMode, plain_torch, storage_id, tree_leaves, tree_map_only
 from lightning_offload.planning import tuning
-from lightning_offload.storage import mapped, system
+from lightning_offload.storage import mapped
 from lightning_offload.storage.gauge import HostGauge
 from lightning_offload.storage.heap import trim_heap
 from lightning_offload.storage.host import Host
@@ -87,7 +87,7 @@ class Spill(EagerDispatchMode):
         if not uninitialised:
             self._host.copy(home, output)
             self._freed += output.nbytes
-        if self._freed > 32 * system.HUGE_PAGE:
+        if self._freed > tuning.TRIM_AFTER:
             self._freed = 0
             trim_heap()
         return home

@@ -11,7 +11,8 @@ from lightning_offload.planning.budgets import enough_for, margin
 from lightning_offload.planning.costs import count_costs
 from lightning_offload.planning.placement import make_plan
 from lightning_offload.planning.sizes import MIB, BudgetError
-from lightning_offload.runtime.budget import Budget, Needs
+from lightning_offload.runtime.batch_size import BatchSize
+from lightning_offload.runtime.budget import Budget, Needs, Proportions
 
 WEIGHT, BASE = 16 * MIB, 300 * MIB
 MODEL = nn.Sequential(*(nn.Linear(2048, 2048, bias=False, device="meta") for _ in range(8)))
@@ -27,23 +28,23 @@ per_element = st.builds(Needs, *[st.integers(0, 4 * MIB)] * 3)
 
 def started(limit, place="cpu"):
     budget = Budget({"cpu": 8000 * MIB, place: limit}, [place])
+    budget.model = Proportions(WEIGHT)
     budget.start(dict.fromkeys(budget.limits, BASE), warm_up=20 * MIB)
     return budget
 
 
-def plan(budget, size=1):
-    def make(overhead, activations):
-        devices = [place for place in budget.computes if place != "cpu"]
-        return make_plan(
-            LAYOUT, COSTS, devices=devices, budgets=budget.limits, overhead=overhead, activations=activations
-        )
+def make(budgets, overhead, activations):
+    devices = [place for place in budgets if place != "cpu"]
+    return make_plan(LAYOUT, COSTS, devices=devices, budgets=budgets, overhead=overhead, activations=activations)
 
-    return budget.plan(make, size, WEIGHT)
+
+def plan(budget, size=1):
+    return budget.plan(make, BatchSize(size))
 
 
 def measure(budget, size, rates, replace=True):
     needs = dict.fromkeys(budget.limits, Needs(0, 0, 0)) | {budget.computes[0]: Needs(*(size * x for x in rates))}
-    budget.record(size, needs, replace)
+    budget.record(BatchSize(size), needs, replace)
 
 
 def used(plan, place):
@@ -59,11 +60,11 @@ def test_any_sequence_of_batches_gets_plans_within_the_budget(place, limit, rate
         made = plan(budget, largest)
         assert made.overhead[place] >= BASE and used(made, place) <= limit
         if budget.needs:
-            needs = budget.expected(largest)[place]
+            needs = budget.expected(BatchSize(largest))[place]
             assert all(got >= 0.999 * largest * rate for got, rate in zip(needs, rates, strict=True))
             wanted = BASE + margin(place, limit) + needs.transient + needs.running
             assert made.overhead[place] == wanted or budget.is_leanest(made, place)
-            assert 0 <= budget.allowance(made, largest)[place] <= limit - used(made, place) + needs.running
+            assert 0 <= budget.allowance(made, BatchSize(largest))[place] <= limit - used(made, place) + needs.running
         measure(budget, size, rates)
 
 
@@ -110,7 +111,7 @@ def test_needs_displace_state_and_never_end_the_run(place):
 def test_the_first_plan_leaves_room_for_what_is_not_measured_yet():
     roomy, tight = started(4000 * MIB), started(1000 * MIB)
     assert not roomy.is_tight(plan(roomy)) and tight.is_tight(guess := plan(tight))
-    assert tight.allowance(guess, 1)["cpu"] == (1000 * MIB - used(guess, "cpu")) // 2 > 100 * MIB
+    assert tight.allowance(guess, BatchSize())["cpu"] == (1000 * MIB - used(guess, "cpu")) // 2 > 100 * MIB
     measure(tight, 1, Needs(0, 0, 0))
     assert plan(tight).resident["cpu"] > guess.resident["cpu"]
 
@@ -120,12 +121,46 @@ def test_the_first_plan_leaves_room_for_what_is_not_measured_yet():
 )
 def test_only_a_batch_as_large_as_any_can_lower_the_needs(size, replace, expected):
     budget = started(1000 * MIB)
-    budget.record(8, {"cpu": Needs(5, 5, 5)}, True)
-    budget.record(size, {"cpu": Needs(1, 9, 1)}, replace)
-    assert budget.expected(1) == {"cpu": expected}
+    budget.record(BatchSize(8), {"cpu": Needs(5, 5, 5)}, True)
+    budget.record(BatchSize(size), {"cpu": Needs(1, 9, 1)}, replace)
+    assert budget.expected(BatchSize(1)) == {"cpu": expected}
 
 
 def test_needs_grow_with_the_batch_only_where_it_computes():
     budget = started(1000 * MIB, 0)
-    budget.record(2, {0: Needs(1, 2, 3), "cpu": Needs(1, 2, 3)}, True)
-    assert budget.expected(6) == {0: (12, 6, 9), "cpu": (1, 2, 3)}
+    budget.record(BatchSize(2), {0: Needs(1, 2, 3), "cpu": Needs(1, 2, 3)}, True)
+    assert budget.expected(BatchSize(6)) == {0: (12, 6, 9), "cpu": (1, 2, 3)}
+
+
+def test_a_longer_sequence_is_allowed_its_square_in_what_cannot_give_way():
+    def shaped(*shape):
+        return BatchSize.of(torch.empty(shape, dtype=torch.long))
+
+    budget = started(1000 * MIB)
+    budget.record(shaped(4, 8), {"cpu": Needs(10, 2, 3)}, True)
+    grown = [budget.expected(shaped(*shape))["cpu"] for shape in ((8, 8), (4, 16), (1, 32), (8, 4))]
+    assert grown == [(20, 4, 6), (40, 8, 6), (40, 8, 3), (10, 2, 3)]
+
+
+@quick
+@given(places, per_element, st.integers(40, 100))
+def test_the_budget_named_for_a_peak_holds_that_batch_under_the_first_guess_and_after_it(place, rates, size):
+    needs, budget = Needs(*(size * rate for rate in rates)), started(520 * MIB, place)
+    measure(budget, 10_000, Needs(MIB, 0, 0))
+    lean = plan(budget)
+    peak = BASE + lean.resident[place] + lean.working[place] + needs.transient + needs.running
+    limit = budget.smallest(make, place, peak, needs, BatchSize(size), logits=0)
+    again = started(limit, place)
+    for _ in range(2):
+        made = plan(again, size)
+        kept = max(needs.running, min(again.allowance(made, BatchSize(size))[place], needs.running + needs.saved))
+        assert BASE + made.resident[place] + made.working[place] + needs.transient + kept <= limit
+        measure(again, size, rates)
+
+
+def test_a_large_first_batch_gets_a_leaner_first_plan():
+    budget, small, large = started(1500 * MIB), BatchSize(10, 0, 10), BatchSize(8000, 0, 8000)
+    budget.model = Proportions.of(MODEL.parameters())
+    first = budget.plan(make, BatchSize())
+    assert [budget.is_unprepared(first, size) for size in (small, large)] == [False, True]
+    assert budget.plan(make, large).resident["cpu"] < first.resident["cpu"] == budget.plan(make, small).resident["cpu"]
