@@ -18,6 +18,8 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from torch import Tensor, UntypedStorage
 
+from lightning_offload.compat.lightning import ASYNC_IO_TAKES_SNAPSHOTS, WEIGHTS_ONLY, download_checkpoint
+from lightning_offload.integrations.trainer.import_name import either
 from lightning_offload.integrations.trainer.progress import byte_bar
 from lightning_offload.planning.sizes import format_size
 from lightning_offload.storage import mapped, system
@@ -58,10 +60,14 @@ class StreamingCheckpointIO(TorchCheckpointIO):
                 raise sink.error from None
         return None
 
-    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = WEIGHTS_ONLY
+    ) -> dict[str, Any]:
         filesystem, source = fsspec.core.url_to_fs(str(path))
-        if str(path).startswith("http") or not filesystem.exists(source):
-            return super().load_checkpoint(path, weights_only=weights_only)
+        if not filesystem.exists(source):
+            return super().load_checkpoint(path)  # It raises.
+        if str(path).startswith("http"):
+            return download_checkpoint(str(path), weights_only)
         local = isinstance(filesystem, LocalFileSystem)
         with open(source, "rb") if local else filesystem.open(source, "rb") as file, ExitStack() as stack:
             size = file.seek(0, os.SEEK_END)
@@ -120,9 +126,11 @@ class _AsyncWithinBudget(StreamingCheckpointIO):
     def _synchronous(self) -> Any:
         """The user's own plugin, if that is what it wraps."""
         inner = self._plugin.checkpoint_io
-        return super() if inner is None or type(inner) is TorchCheckpointIO else inner
+        return super() if inner is None or type(inner) in either(TorchCheckpointIO) else inner
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if not ASYNC_IO_TAKES_SNAPSHOTS:
+            return self._synchronous.save_checkpoint(checkpoint, path, storage_options=storage_options)
         # It clones the tensors, and Lightning's writer then serializes the clones into RAM.
         if 2 * _size(checkpoint) <= _EASY_SHARE * self._room():
             return self._plugin.save_checkpoint(checkpoint, path, storage_options=storage_options)
@@ -143,9 +151,9 @@ class _AsyncWithinBudget(StreamingCheckpointIO):
 
 def within_budget(plugin: CheckpointIO) -> CheckpointIO:
     """Return a `StreamingCheckpointIO` to use in place of one of Lightning's plugins, and any other unchanged."""
-    if type(plugin) is AsyncCheckpointIO:
-        return _AsyncWithinBudget(plugin)
-    return StreamingCheckpointIO() if type(plugin) is TorchCheckpointIO else plugin
+    if type(plugin) in either(AsyncCheckpointIO):
+        return _AsyncWithinBudget(plugin)  # type: ignore[arg-type]
+    return StreamingCheckpointIO() if type(plugin) in either(TorchCheckpointIO) else plugin
 
 
 def _size(checkpoint: dict[str, Any]) -> int:
