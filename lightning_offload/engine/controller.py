@@ -30,6 +30,7 @@ from lightning_offload.runtime.signals import uninterrupted
 from lightning_offload.storage.gauge import DeviceGauge, HostGauge
 from lightning_offload.storage.heap import keeping_free_pages, trim_heap
 from lightning_offload.storage.host import Host
+from lightning_offload.storage.spill import SpillInHooks
 
 
 class Job(NamedTuple):
@@ -66,12 +67,14 @@ class Controller:
         self.gauges: dict[Place, HostGauge | DeviceGauge] = {"cpu": self.host_gauge}
         self.gauges.update(self._device_gauges.items())
         self.executor = Executor(host, devices, settings.activations, progress, self._has_ram, self._relieve)
+        self.in_hooks = SpillInHooks(host, self.host_gauge, self._room_for_hooks)
         self.plan: Plan | None = None
         self.inputs: Inputs | None = None
         self._job: Job | None = None
         self._widened: set[Tensor] = set()  # Planned with 16-bit gradients, which were then read or added to.
         self._signature: object = None  # Of the model that the plan was made for.
         self._unallocated = 0  # The state that the plan puts in RAM, and the first step has yet to make.
+        self._left_by_hooks: Sizes = {}  # As much of that as the base has.
         self._heap = ExitStack()
         # An earlier run's model lies in reference cycles, and some only come apart in a second pass.
         for _ in range(2):
@@ -193,17 +196,19 @@ class Controller:
     # Running
 
     @contextmanager
-    def batch(self, batch: object, training: bool) -> Iterator[None]:
+    def batch(self, batch: object, training: bool, continues: bool) -> Iterator[None]:
         assert self._job is not None
         size, is_main = BatchSize.of(batch), training == self._job.training
-        # Without a backward, a batch needs what a training batch of half its size does, or less.
-        planned = size if is_main else size.halved()
-        self._review(planned, may_stop=is_main and self.schedule.is_between_steps)
-        self.schedule.begin(planned, training)
+        if not continues:
+            # Without a backward, a batch needs what a training batch of half its size does, or less.
+            planned = size if is_main else size.halved()
+            self._count_other_tensors(anew=training and not self.schedule.has_begun)
+            self._review(planned, may_stop=is_main and self.schedule.is_between_steps)
+            self.schedule.begin(planned, training)
         with ExitStack() as stack:
             if self.executor.is_intercepting:
                 stack.enter_context(self.host_gauge.in_step())
-                stack.enter_context(self.executor.batch(training))
+                stack.enter_context(self.executor.batch(training, continues))
             classes, room = self.budget.model.classes, self.budget.logits_room(self.plan)
             if BYTES_PER_LOGIT * classes * size.elements > room.limit:  # No batch has more tokens than elements.
                 stack.enter_context(DeferLargeLogits(classes, *room, self._meter))
@@ -258,12 +263,23 @@ class Controller:
 
     # Measuring
 
-    def count_other_tensors(self) -> None:
-        """Between batches: hooks may have made tensors that stay, such as a copy of the model."""
+    def _count_other_tensors(self, anew: bool) -> None:
+        """Add to the base what hooks have made and kept, such as a copy of the model, and have the plan follow."""
         assert self.inputs is not None
-        for place, base in self._measure_base(self.inputs.layout).items():
-            if base > self.budget.base[place] + margin(place, self.budget.limits[place]) // 2:
-                self.budget.base[place], self._signature = base, None
+        base = self.budget.base
+        if anew:  # The hooks at the start of a fit may have made anything.
+            now = self._measure_base(self.inputs.layout)
+        else:
+            now = {place: base[place] + self.in_hooks.live(place) - self._left_by_hooks[place] for place in base}
+        for place in base:
+            if abs(now[place] - base[place]) > margin(place, self.budget.limits[place]) // 2:
+                base[place], self._signature = now[place], None
+                self._left_by_hooks[place] = self.in_hooks.live(place)
+
+    def _room_for_hooks(self) -> int:
+        assert self.plan is not None
+        taken = self.budget.base["cpu"] - self._left_by_hooks["cpu"] + self.plan.resident["cpu"]
+        return self.host_gauge.ceiling - taken - self.plan.working["cpu"] - self.executor.activations.kept.now["cpu"]
 
     def _resident(self, layout: Layout) -> Counter[Place]:
         with plain_torch():
@@ -275,6 +291,7 @@ class Controller:
         trim_heap()
         self.host_gauge.calibrate()
         self._reset_gauges()
+        self._left_by_hooks = {place: self.in_hooks.live(place) for place in self.gauges}
         return {place: max(0, gauge.held() - ours[place]) for place, gauge in self.gauges.items()}
 
     def _reset_gauges(self) -> None:

@@ -18,18 +18,19 @@ from lightning_offload.optim.elementwise import is_elementwise
 from lightning_offload.optim.hooks import StepHooks
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place
-from lightning_offload.runtime import hooks
+from lightning_offload.runtime import dispatched, hooks
 from lightning_offload.runtime.access import Access
 from lightning_offload.runtime.placement import Progress
 from lightning_offload.runtime.settings import Settings
 from lightning_offload.runtime.signals import uninterrupted
 from lightning_offload.storage import forks, mapped
+from lightning_offload.storage.gauge import peak_of_process
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.spill import Spill
 from lightning_offload.storage.tensors import has_storage, leaves
 
 # The shares of free RAM that new tensors may take. The rest is for the temporaries of whoever makes them.
-_SHARE_IN_BUILD, _SHARE_IN_HOOKS, _SHARE_IN_STEP = 0.5, 0.1, 0.8
+_SHARE_IN_BUILD, _SHARE_IN_STEP = 0.5, 0.8
 _RUNNING: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
@@ -56,7 +57,7 @@ class Engine:
         self.replicas: Replicas | None = None
         self._hooks: weakref.WeakKeyDictionary[Optimizer, StepHooks] = weakref.WeakKeyDictionary()
         self._discovery, self._signals = ExitStack(), ExitStack()
-        self._before_training: ExitStack | None = None
+        self._in_hook: ExitStack | None = None
         self._steps = self._plain_steps = 0
 
     @property
@@ -77,6 +78,18 @@ class Engine:
         for gauge in self._controller.gauges.values():
             gauge.peak_held()
         return {place: gauge.peak_total for place, gauge in self._controller.gauges.items()}
+
+    def passed_in_building(self, model: nn.Module) -> int:
+        """Return the peak of the process, if it has passed the user's RAM budget and the model is the likely cause."""
+        limit, peak = self.settings.max_memory.get("cpu"), peak_of_process()
+        if limit is None or peak <= limit:
+            return 0
+        with plain_torch():
+            params = (each for each in model.parameters() if not nn.parameter.is_lazy(each) and each.is_cpu)
+            tensors = (leaf for param in params for leaf in leaves(param))
+            built = sum(each.nbytes for each in tensors if not isinstance(mapped.locate(each), mapped.OwnSpan))
+        # Loading may hold a model up to three times over: the file, its tensors, and their conversion.
+        return peak if peak - 3 * built < limit else 0
 
     def free_ram(self) -> int:
         return self._controller.host_gauge.ceiling - self._controller.host_gauge.held()
@@ -101,6 +114,12 @@ class Engine:
         held = gauge.held()
         with gauge.watching(), Spill(self._host, gauge, held + int(share * (gauge.ceiling - held)), advance):
             yield
+
+    def take_over(self, model: nn.Module) -> None:
+        """Make an ordinary model, under the RAM budget, of one that Accelerate has dispatched."""
+        if dispatched.is_dispatched(model):
+            with self.build():
+                dispatched.take_over(model)
 
     def spare_borrowed(self, model: nn.Module, state_dict: dict[str, Any]) -> None:
         """Prepare a model and a state dict so that loading it writes to no weight that lies in the user's own file."""
@@ -140,6 +159,8 @@ class Engine:
         accumulates: bool = False,
     ) -> None:
         """Plan a run and move the state. With `optimizers=None`, only move the model to where it will probably stay."""
+        self._leave_hook()
+        self.take_over(model)
         for module in () if self.plan else model.modules():
             hooks.require_free(module)
         self._find_mapped_weights(model)
@@ -157,8 +178,7 @@ class Engine:
         self._discovery.close()
         if training and optimizers is not None:
             self._discovery.enter_context(register_optimizer_step_pre_hook(self._notice))
-            self._before_training = ExitStack() if self.is_tight else None
-            self._spill_until_training()
+            self._enter_hook()  # All that comes before the first batch is the user's code.
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Take part in the steps of these optimizers, and count their state, in place of any before."""
@@ -193,21 +213,40 @@ class Engine:
     # Running
 
     @contextmanager
-    def batch(self, batch: object, *, training: bool) -> Iterator[None]:
-        """Surround the user's step for one batch."""
-        if self._before_training is not None:
-            self._before_training.close()
-            if training:
-                self._before_training = None
-                self._controller.count_other_tensors()
-        with self._controller.batch(batch, training):
-            yield
-        self._spill_until_training()
+    def batch(self, batch: object, *, training: bool, continues: bool = False) -> Iterator[None]:
+        """Surround the user's step for one batch.
 
-    def _spill_until_training(self) -> None:
-        """Hooks at the start of a fit copy the model, for an average or a reference."""
-        if self._before_training is not None:
-            self._before_training.enter_context(self.build(share=_SHARE_IN_HOOKS))
+        With `continues`, this is more of the last batch, whose graph may be alive: the plan stays as it is.
+        """
+        self._leave_hook()  # A hook may run a loop of its own, as the Tuner does.
+        with self._controller.batch(batch, training, continues):
+            yield
+
+    @contextmanager
+    def hook(self) -> Iterator[None]:
+        """Surround the user's code between the parts of a step. Its tensors go to disk where RAM is short."""
+        entered = self._enter_hook()
+        try:
+            yield
+        finally:
+            if entered:
+                self._leave_hook()
+
+    def _enter_hook(self) -> bool:
+        if self._in_hook is not None or self not in _RUNNING or not self.is_tight:
+            return False
+        self._in_hook = ExitStack()
+        self._in_hook.enter_context(self._controller.in_hooks)
+        return True
+
+    def _leave_hook(self) -> None:
+        stack, self._in_hook = self._in_hook, None
+        if stack is not None:
+            stack.close()
+
+    def overrun(self) -> BudgetError | None:
+        """Return the error that another batch would meet, because the last ones have passed a budget."""
+        return self._controller.overrun()
 
     @contextmanager
     def backward(self, loss: Tensor, average: Sequence[Tensor] = ()) -> Iterator[None]:
@@ -227,6 +266,7 @@ class Engine:
         From the update until `step_counted`, signal handlers wait. So a checkpoint that one saves, or that follows
         Ctrl-C, is a whole step that agrees with the caller's counters.
         """
+        self._leave_hook()
         self._steps += 1
         try:
             yield
@@ -287,8 +327,7 @@ class Engine:
             stack.callback(self._signals.close)
             stack.callback(self.peaks)
             _RUNNING.discard(self)
-            if self._before_training is not None:
-                self._before_training.close()
+            self._leave_hook()
             self._discovery.close()
             self.follow(())
             self.replicas = None

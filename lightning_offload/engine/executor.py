@@ -189,12 +189,22 @@ class Executor:
         self.placement.stop_guarding()
 
     @contextmanager
-    def batch(self, training: bool) -> Iterator[None]:
+    def batch(self, training: bool, continues: bool) -> Iterator[None]:
         if not training:
             self._pipeline.finish_all()
         for file in self._borrowed:
             file.require_unchanged()
         self._host.collect()
+        if not continues:
+            self._begin_pass(training)
+        with ExitStack() as stack:
+            # torch's fused attention layers give other values for padding, and decline tensors that are guarded.
+            for group in () if training or "cpu" not in self.devices else self._attention_groups():
+                stack.enter_context(group.unguarded(Access.READ))
+            stack.enter_context(self._running())
+            yield
+
+    def _begin_pass(self, training: bool) -> None:
         with plain_torch():
             if touched := [group for group in self.groups if group.sharing is Sharing.UNKNOWN]:
                 for group in touched:
@@ -202,12 +212,6 @@ class Executor:
                 self.activations.follow(self._tensors)
         for prefetcher in self._prefetchers.values():
             prefetcher.begin_pass(training)
-        with ExitStack() as stack:
-            # torch's fused attention layers give other values for padding, and decline tensors that are guarded.
-            for group in () if training or "cpu" not in self.devices else self._attention_groups():
-                stack.enter_context(group.unguarded(Access.READ))
-            stack.enter_context(self._running())
-            yield
 
     def _attention_groups(self) -> set[ParamGroup]:
         blocks = (

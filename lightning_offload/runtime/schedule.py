@@ -28,6 +28,7 @@ class Schedule:
         self.seen = BatchSize()  # The largest that has run under this plan.
         self.trials = 2  # The plans that are still to be measured, this one included.
         self.has_stepped = not training  # Until then the optimizer has no state, and a peak is not the whole truth.
+        self.has_begun = False  # Whether a training batch has.
         self._training = training
         self._batches = 0  # Under this plan, since the first step.
         self._since_step = 0
@@ -61,6 +62,7 @@ class Schedule:
         self.seen = self.seen.joined(size)
         self._batches += self.has_stepped and training == self._training
         self._since_step += training
+        self.has_begun |= training
 
     def stepped(self) -> None:
         self.has_stepped, self._since_step = True, 0

@@ -1,10 +1,12 @@
 """How much memory the process holds in each place, and the thread that keeps mapped pages under the ceiling."""
 
 import math
+import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -146,6 +148,12 @@ class HostGauge:
                 mapped.evict_all(from_owner=False)
             if self._stop.is_set():
                 return
+
+
+def peak_of_process() -> int:
+    """Return the largest resident set that the process has ever had, or 0 where the system doesn't tell."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()) if system.LINUX else None
+    return int(found[1]) << 10 if found else 0
 
 
 class DeviceGauge:

@@ -1,6 +1,8 @@
 """Keep code that we don't control under a ceiling, by putting the tensors that it makes on disk."""
 
 import os
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +11,19 @@ from torch import Tensor
 
 from lightning_offload.compat.torch import EagerDispatchMode, plain_torch, storage_id, tree_leaves, tree_map_only
 from lightning_offload.planning import tuning
+from lightning_offload.planning.sizes import Place
 from lightning_offload.storage import mapped
 from lightning_offload.storage.gauge import HostGauge
 from lightning_offload.storage.heap import trim_heap
 from lightning_offload.storage.host import Host
-from lightning_offload.storage.tensors import has_storage, is_aliased, is_dense, same_order
+from lightning_offload.storage.tensors import has_storage, is_aliased, is_dense, place_of, same_order
 
 aten = torch.ops.aten
 UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _OVERWRITING = {aten.copy_.default, aten.normal_.default, aten.uniform_.default, aten.fill_.Scalar, aten.zero_.default}
+_COPYING = UNINITIALISED | {aten.clone, aten._to_copy, aten.zeros, aten.zeros_like, aten.new_zeros}
+# The shares of the room for the tensors that hooks make.
+_FOR_COPIES, _FOR_RESULTS = 0.1, 0.4
 
 
 class Spill(EagerDispatchMode):
@@ -39,6 +45,7 @@ class Spill(EagerDispatchMode):
         if func.is_view:
             return result
         with plain_torch():
+            self._note(result, func.overloadpacket)
             inputs = [each for each in tree_leaves((args, kwargs)) if _is_large(each)]
             if not inputs and not any(map(_is_large, tree_leaves(result))):
                 return result
@@ -48,7 +55,7 @@ class Spill(EagerDispatchMode):
             def place(output: Tensor) -> Tensor:
                 if not _is_large(output) or storage_id(output) in known or not is_dense(output) or is_aliased(output):
                     return output
-                return self._place(output, func.overloadpacket in UNINITIALISED)
+                return self._place(output, func.overloadpacket)
 
             result = tree_map_only(Tensor, place, result)
             self._gauge.relieve()
@@ -60,7 +67,8 @@ class Spill(EagerDispatchMode):
         """Fill a tensor on disk by direct I/O, if possible. A write through its mapping would fault each page in."""
         target = args[0]
         with plain_torch():
-            if not (_is_large(target) and is_dense(target) and isinstance(mapped.locate(target), mapped.OwnSpan)):
+            span = mapped.locate(target) if _is_large(target) and is_dense(target) else None
+            if not (isinstance(span, mapped.OwnSpan) and self._may_write(span)):
                 return False
             if func is aten.copy_.default:
                 source = args[1]
@@ -77,20 +85,72 @@ class Spill(EagerDispatchMode):
             self._host.copy(target.data, source.data)
         return True
 
-    def _place(self, output: Tensor, uninitialised: bool) -> Tensor:
+    def _note(self, result: Any, operator: Any) -> None:
+        """Hear of each operator's result."""
+
+    def _may_write(self, span: mapped.OwnSpan) -> bool:
+        """Tell whether no other thread is writing to the pages at the ends of a span."""
+        return True
+
+    def _admit(self, output: Tensor, operator: Any) -> bool:
+        """Let a new tensor stay in RAM if there is room, and count it."""
         # Memory that is not written yet doesn't show in the resident set, and may all be written later.
         held = max(self._gauge.held(), self._start + self._untouched)
-        if held + output.nbytes <= self._threshold or output.is_pinned():
-            self._untouched += output.nbytes if uninitialised else 0
+        fits = held + output.nbytes <= self._threshold
+        self._untouched += output.nbytes if fits and operator in UNINITIALISED else 0
+        return fits
+
+    def _place(self, output: Tensor, operator: Any) -> Tensor:
+        if self._admit(output, operator) or output.is_pinned():
             return output
         home = self._host.empty_like(output, "disk")
-        if not uninitialised:
+        if operator not in UNINITIALISED:
             self._host.copy(home, output)
             self._freed += output.nbytes
         if self._freed > tuning.TRIM_AFTER:
             self._freed = 0
             trim_heap()
         return home
+
+
+class SpillInHooks(Spill):
+    """For the user's code between the parts of a step, where the plan has given the RAM away.
+
+    The heap keeps a step's freed pages, so what the process holds says nothing. Instead it counts the tensors that were
+    made under it and still live. Copies tend to stay, and other results tend to be temporaries, so each kind has a
+    share of the room: a copy of the model must not send the arithmetic of every later step to the disk.
+    """
+
+    def __init__(self, host: Host, gauge: HostGauge, room: Callable[[], int]) -> None:
+        """`room` returns the RAM that the plan isn't using at the moment."""
+        super().__init__(host, gauge, 0, None)
+        self._room = room
+        self._live: Counter[tuple[Place, bool]] = Counter()  # By place, and by whether they are copies.
+
+    def live(self, place: Place) -> int:
+        """Return the bytes in a place that were made under this mode and are still in use."""
+        return self._live[place, True] + self._live[place, False]
+
+    def _note(self, result: Any, operator: Any) -> None:
+        # A tensor on a device can't go elsewhere, but the next plan can make room for it.
+        on_device = operator in _COPYING and isinstance(result, Tensor) and not (result.is_cpu or result.is_meta)
+        if on_device and has_storage(result) and result.nbytes >= tuning.TINY:
+            self._count(result, is_copy=True)
+
+    def _may_write(self, span: mapped.OwnSpan) -> bool:
+        return span.nbytes == span.region.used
+
+    def _admit(self, output: Tensor, operator: Any) -> bool:
+        is_copy = operator in _COPYING
+        fits = self._live["cpu", is_copy] + output.nbytes <= self._room() * (_FOR_COPIES if is_copy else _FOR_RESULTS)
+        if fits:
+            self._count(output, is_copy)
+        return fits
+
+    def _count(self, tensor: Tensor, is_copy: bool) -> None:
+        storage, kind = tensor.untyped_storage(), (place_of(tensor.device), is_copy)
+        self._live[kind] += storage.nbytes()
+        weakref.finalize(storage, self._live.subtract, {kind: storage.nbytes()}).atexit = False
 
 
 def _is_large(value: Any) -> bool:
