@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from lightning_offload.activations.offload import Entry, Ledger, Stash
 from lightning_offload.activations.recording import Recorder
 from lightning_offload.activations.saved import Saved, SavedWeight
+from lightning_offload.activations.transforms import Transforms
 from lightning_offload.compat import torch as compat
 from lightning_offload.planning import tuning
 from lightning_offload.planning.sizes import Place
@@ -64,6 +65,7 @@ class Activations:
         self._leaving: list[ref[Stash]] = []
         self._state: dict[int, Tensor] = {}
         self._last: ref[Call] | None = None
+        self._transforms = Transforms()
         self.recorder = Recorder(host.meter, self._stash, self._owner_of)
 
     def follow(self, state: Iterable[Tensor]) -> None:
@@ -79,6 +81,7 @@ class Activations:
 
     def close(self) -> None:
         self.recorder.close()
+        self._transforms = Transforms()
         self._sizes, self._state = {}, {}
         self._disk.clear()
 
@@ -107,8 +110,9 @@ class Activations:
         # What a checkpoint inside the block saves, we don't see.
         call.uses_weights = bool(compat.children_of(block.module))
         self._last, place, forward = ref(call), place_of(block.device.device), not compat.in_backward()
-        with self.saving(call):
-            if whole and forward and self._should_recompute(call, place):
+        watch = None if call.outer else self._transforms.watch(block, partial(self._hooks, call))
+        with watch or self.saving(call):
+            if whole and forward and watch is None and self._should_recompute(call, place):
                 result, replayed = self.recorder.record(block, call, func, args, kwargs)
                 for stash in replayed:
                     self._stashes.pop(stash.key, None)
@@ -122,17 +126,20 @@ class Activations:
             self.enforce(place)
         return result
 
+    def _hooks(self, call: Call) -> AbstractContextManager[None]:
+        return torch.autograd.graph.saved_tensors_hooks(partial(self._pack, call), self._unpack)
+
     @contextmanager
     def saving(self, call: Call) -> Iterator[None]:
         try:
-            with torch.autograd.graph.saved_tensors_hooks(partial(self._pack, call), self._unpack):
+            with self._hooks(call):
                 yield
         except RuntimeError as error:
             if call.outer is None and "don't yet support saved tensor hooks" in str(error):
                 raise RuntimeError(
-                    f"The forward of {call.block.name!r} uses torch.func.grad, vjp, jacrev or hessian, which work"
-                    " around a block but not inside one. Make the layers in it the blocks,"
-                    ' for example with no_split_module_classes=["Linear"], or use torch.autograd.grad.'
+                    f"The forward of {call.block.name!r} uses torch.func.grad, vjp, jacrev or hessian, and the first"
+                    " call of such a block didn't. Use it from the first call on, or use torch.autograd.grad, or make"
+                    ' the layers in it the blocks, for example with no_split_module_classes=["Linear"].'
                 ) from error
             raise
 
@@ -207,10 +214,22 @@ class Activations:
             owner = None if storage is None or origin else self._owner_of(storage)
             call.uses_weights |= storage is None or origin is not None or owner is not None
             if origin is not None:
-                return call, self._save_weight(tensor, origin.slot.param, origin)
+                weight = self._save_weight(tensor, origin.slot.param, origin)
+                if call.outer is None:
+                    return call, weight
+                # A checkpoint must use the weight as it is at the second run, and must not hold on to its copy.
+                token = torch.empty(1, device="cpu")
+                token.untyped_storage().weight = weight  # type: ignore[attr-defined]
+                return call, partial(self._load_token, call.outer[1], call.outer[0](token), weight)
             if call.outer is None:
                 return call, self._save(call, tensor, storage, owner)
         return call, partial(call.outer[1], call.outer[0](tensor))
+
+    def _load_token(self, unpack: Callable[[Any], Tensor], packed: Any, first: Saved) -> Tensor:
+        token = unpack(packed)
+        with compat.internal():
+            weight = vars(token.untyped_storage()).get("weight", first)
+        return self._load(weight)
 
     def _lent(self, call: Call, tensor: Tensor) -> Origin | None:
         """A custom function saves the parameter's own object, behind which it had found a stand-in."""
@@ -262,8 +281,16 @@ class Activations:
         with compat.internal():
             if (tensor := saved.in_place()) is not None:
                 return tensor
+        return self._load(saved)
+
+    def _load(self, saved: Saved) -> Tensor:
+        builds_graph = torch.is_grad_enabled()
         with self._lock, compat.plain_torch():
-            return saved.load()
+            tensor = saved.load()
+            # Under create_graph=True autograd saves the copy again, and this time without our hooks.
+            if builds_graph and (origin := origin_of(tensor.untyped_storage())) and origin.dtype is None:
+                origin.slot.keep_up_to_date(tensor.untyped_storage())
+        return tensor
 
 
 def _is_small_part(tensor: Tensor, storage: UntypedStorage) -> bool:

@@ -22,13 +22,14 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_offload.activations.saved import Source
 from lightning_offload.compat.torch import EagerDispatchMode, internal, is_traced, operator_schema, plain_torch
+from lightning_offload.runtime.access import ADDRESSES
 from lightning_offload.storage.meter import Meter
 from lightning_offload.storage.spill import UNINITIALISED
 from lightning_offload.storage.tensors import flat_over, has_storage, view_of
 
 aten = torch.ops.aten
 _RESIZING = {aten.resize_, aten.resize_as_, aten.set_}
-_ADDRESSES = {"data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__", "share_memory_"}
+_ADDRESSES = ADDRESSES | {"untyped_storage", "storage", "numpy", "__array__", "__dlpack__", "share_memory_"}
 
 
 class Outside(NamedTuple):

@@ -231,6 +231,8 @@ class Executor:
     @contextmanager
     def backward(self) -> Iterator[None]:
         self._pipeline.finish_all()
+        for group in self.groups:
+            group.synchronize_kept()
         try:
             with self._running():
                 yield
@@ -254,6 +256,8 @@ class Executor:
         seen = [block for prefetcher in self._prefetchers.values() for block in prefetcher.first_seen]
         order = dict.fromkeys(group for block in (*seen, *self._blocks.values()) for group in block.groups)
         self._stepper.step(optimizer, self.placement.slots, list(order))
+        for group in order:
+            group.synchronize_kept()
         for device in self.devices.values():
             device.wants_norms = self.gradient_math.norms_were_asked
         self.gradient_math.norms_were_asked = False

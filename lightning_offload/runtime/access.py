@@ -46,9 +46,6 @@ class Watcher:
     def handed_out(self, tensor: Tensor, address: bool) -> None:
         """The caller now has an alias of the tensor, or else its address."""
 
-    def joined_graph(self, tensor: Tensor) -> None:
-        """A gradient for the tensor will come from the call that has just run."""
-
     def give_up(self, tensor: Tensor) -> None:
         """Leave the tensor unguarded for the rest of the run."""
         guards.unguard(tensor)
@@ -107,11 +104,8 @@ def call_on_host(name: str, func: Any, args: Any, kwargs: Any, guarded: Guarded)
     with compat.internal():
         shared, opaque = _memory_in(result, {id(tensor) for tensor, _ in guarded})
         aliased = [has_storage(tensor) and compat.storage_id(tensor) in shared for tensor, _ in guarded]
-        differentiable = isinstance(result, Tensor) and result.grad_fn is not None
     address = name in ADDRESSES or (opaque and name not in ("__reduce_ex__", "__iter__"))
     for (tensor, owner), alias in zip(guarded, aliased, strict=True):
-        if differentiable:
-            owner.joined_graph(tensor)
         if id(tensor) in written:
             owner.after_write(tensor)
         if alias or opaque or address or (name in REPLACING and tensor is not args[0]):

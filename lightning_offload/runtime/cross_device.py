@@ -40,7 +40,9 @@ class CrossDevice(TorchFunctionMode):
         if router.aliased:
             router.before_alias_use(operands((*args, *kwargs.values())))
         if func in _BACKWARDS:
-            return self._backward(func, args, kwargs)
+            # Autograd would accumulate for host weights, and run their hooks, on another thread than the modules'.
+            with torch.autograd.set_multithreading_enabled(False):
+                return self._backward(func, args, kwargs)
         if "non_blocking" in kwargs and _reaches_host(func, args, kwargs):
             # Code that sends a value to `param.device` counts on that device's stream to order what follows.
             kwargs = {**kwargs, "non_blocking": False}

@@ -14,7 +14,7 @@ from lightning_offload.storage.streams import Copy, CopyStreams
 
 
 class Device:
-    """An accelerator, or the CPU where that computes. Backward runs on a thread for each, so each has its own lock."""
+    """An accelerator, or the CPU where that computes. Any thread may run a block, so each has a lock."""
 
     def __init__(self, device: torch.device, host: Host, has_ram: Callable[[int], bool]) -> None:
         self.device, self.host, self.has_ram = device, host, has_ram
@@ -23,6 +23,7 @@ class Device:
         self._staging: dict[str, StagingBuffer] = {}
         self.casts = Pool(host.pinner.buffer)  # On the CPU, where fresh memory would be faulted in for each.
         self.unsent: dict[Any, None] = {}  # Each `GradientSender` that is gathering, oldest first.
+        self.arrived: Any = None  # See Note [Arrivals].
         self.wants_norms = True
         self._leaving: deque[Copy] = deque()
 
@@ -52,6 +53,7 @@ class Device:
     def close(self) -> None:
         self.reserve()
         self.unsent.clear()
+        self.arrived = None
         if self.streams is not None:
             self.streams.close()
 

@@ -3,6 +3,10 @@
 While a gradient is held (see Note [Held gradients]), `.grad` is a guarded tensor that is given the real values on its
 first use. Setting `.grad` to None lets it die, which is how the engine learns that the gradient was dropped. As soon as
 one real gradient exists in a group, or a hook wants one, autograd accumulates by itself.
+
+Note [Arrivals]
+A stand-in's backward can't tell whether its weight has other uses to come. So its gradient waits with the device. After
+the last use, autograd runs the parameter's own node next. If another gradient arrives first, this one was only a part.
 """
 
 import weakref
@@ -11,7 +15,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,8 +47,14 @@ class _Accumulator:
     handles: ExitStack
 
 
+class _Arrival(NamedTuple):
+    owner: "Gradients"
+    position: int
+    grad: Tensor
+
+
 class Gradients(Watcher):
-    """Backward calls it on the device's thread and the CPU's. Unless noted, call it under `plain_torch()`."""
+    """Unless noted, call it under `plain_torch()`."""
 
     def __init__(
         self, params: Sequence[Tensor], cells: Sequence[Cell], device: Device, finish_update: Callable[[], None]
@@ -57,7 +67,6 @@ class Gradients(Watcher):
         self._incomplete: set[int] = set()
         self._complete: set[int] = set()  # Shown, and not yet merged into `store`.
         self._any_dropped = False
-        self.uses = [0] * len(params)  # Of each weight, in graphs that have not been through backward.
         self._shown: dict[int, weakref.ref[Tensor]] = {}
         self._accumulators: dict[int, _Accumulator] = {}
         self._sender = GradientSender(cells, self._dtype, device)
@@ -134,26 +143,33 @@ class Gradients(Watcher):
         known = self._accumulators.get(index)
         if known is None or known.node is not node or self.is_forked:
             return False
-        with plain_torch():
+        with plain_torch(), self._device.lock:
             param = self._params[index]
             before, after = gradient_hooks(param)
-            if before or len(after) > 1 or len(known.node_hooks) > 1 or not has_storage(grad):
+            if before or len(after) > 1 or len(known.node_hooks) > 1:
                 return False
-            complete = self.uses[index] <= 1
-            if complete and index not in self._incomplete and self.divert and self.divert(param, grad):
-                return True
-            if self._may_hold(index, grad) or (not complete and param.requires_grad and guards.work()):
-                self.uses[index] -= not complete
-                self._receive(index, grad, complete)
-            elif complete and param.requires_grad:
-                # Autograd would do this on the CPU's thread, while hooks that may look go on running on this one.
-                with self._device.lock:
-                    self._show_partial(index)
-                self.reveal()
-                self._add_to_real(index, grad.to("cpu", self._dtype))
-            else:
+            if not (has_storage(grad) and param.requires_grad and guards.work()):
                 return False
+            if (earlier := self._device.arrived) is not None:
+                earlier.owner._receive(earlier.position, earlier.grad, False)
+            self._device.arrived = _Arrival(self, index, grad)
         return True
+
+    def _take_arrival(self, index: int) -> Tensor | None:
+        arrival = self._device.arrived
+        if arrival is None or arrival.owner is not self or arrival.position != index:
+            return None
+        self._device.arrived = None
+        return arrival.grad
+
+    def _receive_last(self, index: int, grad: Tensor) -> None:
+        if index not in self._incomplete and self.divert and self.divert(self._params[index], grad):
+            return None
+        if self._may_hold(index, grad):
+            return self._receive(index, grad, True)
+        self._show_partial(index)
+        self.reveal()
+        return self._add_to_real(index, grad.to("cpu", self._dtype))
 
     def _may_hold(self, index: int, grad: Tensor) -> bool:
         param = self._params[index]
@@ -176,16 +192,16 @@ class Gradients(Watcher):
     def _before_accumulating(self, index: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
         """Autograd calls this once every use of the weight is through, with the sum of those that it still has."""
         (grad,) = grads
-        if grad is None and index not in self._incomplete:
-            self.uses[index] = 0
-            return None
         builds_graph = torch.is_grad_enabled()
         with plain_torch():
             if self.is_forked:
                 self.reveal()
                 return None
             with self._device.lock:
-                self.uses[index] = 0
+                if (last := self._take_arrival(index)) is not None:
+                    if grad is None:
+                        return self._receive_last(index, last)
+                    self._receive(index, last, False)
                 self._show_partial(index)
                 if grad is None:
                     return None
@@ -321,6 +337,7 @@ class Gradients(Watcher):
     def end_backward(self) -> None:
         """Send the rest. After a backward that failed, drop the sums that are not finished, as autograd does."""
         with self._device.lock:
+            self._device.arrived = None
             self._sender.send()
             while self._incomplete:
                 self._partial.held.pop(self._incomplete.pop(), None)

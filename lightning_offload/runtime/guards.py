@@ -45,24 +45,33 @@ _LEFT_ALONE = frozenset(
 _CLASS: Any = vars(object)["__class__"]
 _OWNERS: dict[int, Owner] = {}  # By the id of a tensor. An owner unguards or forgets a tensor before it dies.
 _REAL: dict[type, type] = {}
+_AS_SUBCLASS: Any = Tensor.as_subclass
 # Each is called, once, before the next use of any guarded tensor.
 before_next_use: list[Callable[[], None]] = []
 
 
 def guard(tensor: Tensor, owner: Owner) -> None:
+    if not _OWNERS and "as_subclass" not in vars(Tensor):
+        Tensor.as_subclass = _as_subclass  # type: ignore[method-assign]
     if type(tensor) not in _REAL:
         _CLASS.__set__(tensor, _guard_class(type(tensor)))
     _OWNERS[id(tensor)] = owner
 
 
 def unguard(tensor: Tensor) -> None:
-    _OWNERS.pop(id(tensor), None)
+    forget(id(tensor))
     if real := _REAL.get(type(tensor)):
         _CLASS.__set__(tensor, real)
 
 
 def forget(identity: int) -> None:
-    _OWNERS.pop(identity, None)
+    if _OWNERS.pop(identity, None) is not None and not _OWNERS and vars(Tensor).get("as_subclass") is _as_subclass:
+        del Tensor.as_subclass
+
+
+def _as_subclass(self: Tensor, cls: Any) -> Any:
+    """`Tensor.as_subclass(x, cls)` is the one public call that asks nothing of the class of `x`."""
+    return call("as_subclass", _AS_SUBCLASS, (self, cls), {}) if type(self) in _REAL else _AS_SUBCLASS(self, cls)
 
 
 def owner_of(tensor: Tensor) -> Any:
@@ -198,6 +207,7 @@ def _guard_class(real: Any) -> type:
     members |= {name: getattr(real, name) for name in ("__getattr__", "__torch_dispatch__") if hasattr(real, name)}
     members |= {
         "__new__": lambda cls, *args, **kwargs: real(*args, **kwargs),  # Copies are made with type(self).
+        **({"as_subclass": _as_subclass} if real.as_subclass in (_as_subclass, _AS_SUBCLASS) else {}),
         "__hash__": object.__hash__ if real.__hash__ is not Tensor.__hash__ else lambda self: id(self),
         "__torch_function__": classmethod(_torch_function),
         "__class__": property(_get_class, _set_class),

@@ -6,14 +6,15 @@ from enum import Enum
 from typing import Any, Protocol
 from weakref import WeakSet
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from lightning_offload.compat.torch import in_backward, internal, plain_torch, storage_users, tensor_users
+from lightning_offload.compat.torch import internal, plain_torch, storage_users, tensor_users
 from lightning_offload.planning.result import Homes
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Guarded, Watcher
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.gradients import Gradients
+from lightning_offload.runtime.kept import UNKNOWN, KeptCopies
 from lightning_offload.runtime.optimizer_state import OptimizerState
 from lightning_offload.runtime.weights import Weights
 from lightning_offload.storage.extent import lay_out
@@ -50,6 +51,7 @@ class Slot(Watcher):
     def __init__(self, group: "ParamGroup", index: int, param: Tensor) -> None:
         self.group, self.index, self.param, self.cell = group, index, param, group.cells[index]
         self.dependents: WeakSet[Dependent] = WeakSet()
+        self.kept = KeptCopies()
         self.is_regular = True  # Whether it still has the shape, strides and dtype of its cell.
         self.gave_address = False
         self.is_cast_by_us = False  # In its last forward under autocast.
@@ -58,16 +60,29 @@ class Slot(Watcher):
         group = self.group
         group.finish_update()
         group.router.withdraw(self)
-        if access is not Access.READ:
+        if access is Access.READ:
+            self.synchronize_kept()
+        else:
             self.before_change(access)
             group.weights.drop()
             group.sharing = Sharing.UNKNOWN
 
+    def keep_up_to_date(self, copy: UntypedStorage) -> None:
+        self.kept.storages[copy] = None if self.group.is_exclusive() else UNKNOWN
+
+    def synchronize_kept(self) -> None:
+        if self.kept.storages:
+            with plain_torch():
+                self.group.weights.drop()
+                self.kept.synchronize(self.param, self.cell)
+
     def before_change(self, access: Access) -> None:
+        self.synchronize_kept()
         for dependent in list(self.dependents) if self.dependents else ():
             dependent.before_change(access)
 
     def after_write(self, tensor: Tensor) -> None:
+        self.synchronize_kept()
         with plain_torch():
             self.examine()
             if self.group.homes.weight == "disk":  # Code that replaces every weight would otherwise fill RAM.
@@ -84,10 +99,6 @@ class Slot(Watcher):
         # An alias that outlives its own block's forward is counted. What others do with theirs can't be known.
         if address or not self.group.router.is_running(self.group):
             self.group.escaped = True
-
-    def joined_graph(self, tensor: Tensor) -> None:
-        if not in_backward():  # A checkpoint's second run adds no use.
-            self.group.gradients.uses[self.index] += 1
 
     def redirect(self, name: str, func: Any, args: Any, kwargs: Any, guarded: Guarded) -> Any:
         return self.group.router.redirect(name, func, args, kwargs, guarded)
@@ -169,6 +180,11 @@ class ParamGroup:
         finally:
             self.set_guards(guarded)
             self.escaped = escaped
+            self.synchronize_kept()
+
+    def synchronize_kept(self) -> None:
+        for slot in self.slots:
+            slot.synchronize_kept()
 
     def finish_update(self) -> None:
         if (finish := self.pending_update) is not None:
@@ -190,20 +206,20 @@ class ParamGroup:
         return self.sharing is Sharing.EXCLUSIVE
 
     def _is_unshared(self, slot: Slot) -> bool:
-        return storage_users(slot.param.untyped_storage()) == 1 and not slot.param.is_shared()
+        param = slot.param
+        return not slot.gave_address and storage_users(param.untyped_storage()) == 1 and not param.is_shared()
 
     def may_be_late(self) -> bool:
         """Tell whether an update may run on after the step has returned.
 
         It may if the engine made all of this memory, and no way to it but the guards exists or was ever handed out.
         """
-        if not all(map(self._is_unshared, self.slots)):  # `Tensor.as_subclass(weight, cls)` meets no guard.
-            self.sharing = Sharing.UNKNOWN
         # C++ may hold a parameter itself, as TorchScript does. So does autograd's node, which never reads it.
         return (
             not self.escaped
             and self.is_exclusive()
             and self.weights.are_attached
+            and not any(slot.kept.storages for slot in self.slots)
             and self.state.is_exclusive()
             and all(tensor_users(each) <= self.gradients.is_hooked(index) for index, each in enumerate(self.params))
         )

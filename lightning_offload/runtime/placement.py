@@ -206,7 +206,10 @@ class Placement:
                 place = "cpu"
             # What the plan has no room for, such as the last run's gradients, is not brought in from the disk.
             unplanned = place == "cpu" and part.tensor.is_cpu and not getattr(what.costs[part.key], part.kind)
-            if not unplanned and self._is_astray(part, place):
+            is_tied = (
+                part.kind == "weight" and "cpu" in self._devices and any(map(mapped.is_foreign, leaves(part.tensor)))
+            )
+            if not unplanned and not is_tied and self._is_astray(part, place):
                 size = sum(leaf.nbytes for leaf in leaves(part.tensor))
                 moves.append((place, size, partial(self._move, part.tensor, place)))
         return moves

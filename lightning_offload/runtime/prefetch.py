@@ -11,7 +11,7 @@ from lightning_offload.runtime.weights import Fetch
 
 
 class Prefetcher:
-    """One for each device. Forward calls it on the training thread, and backward on the device's."""
+    """One for each device. Whichever thread runs a block, forward or backward, calls it."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

@@ -145,7 +145,7 @@ class Router:
         if slot.group.dtype != torch.float32 or not torch.is_autocast_enabled(kind) or compat.is_traced():
             return None
         if not compat.in_backward():  # A checkpoint's second run must save the same tensors as its first.
-            slot.is_cast_by_us = slot.group.is_exclusive() and not slot.gave_address
+            slot.is_cast_by_us = slot.group.is_exclusive()
         return torch.get_autocast_dtype(kind) if slot.is_cast_by_us else None
 
     def _call(self, scope: Scope, name: str, func: Any, args: Any, kwargs: Any, slots: list[Slot], inside: bool) -> Any:
@@ -169,8 +169,10 @@ class Router:
         result = func(*_replaced(args, copies), **{key: _replaced(value, copies) for key, value in kwargs.items()})
         if name in _ALIASES:
             uses[0].aliases.append(weakref.ref(result))
-        elif inside and name not in _CASTING and isinstance(result, Tensor):
-            uses[0].note_view(result)
+        elif name not in _CASTING:
+            for each in result if type(result) in (tuple, list) else (result,):
+                if isinstance(each, Tensor) and (each is not uses[0].tensor or not inside):
+                    uses[0].note_view(each, inside)
         return next((use.slot.param for use in uses if inside and use.tensor is result), result)
 
     def origin(self, slot: Slot, dtype: torch.dtype | None) -> Origin:

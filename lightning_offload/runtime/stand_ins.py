@@ -83,7 +83,6 @@ def link(slot: Slot, copy: Tensor) -> Tensor:
         linked = StandIn.apply(slot.param, slot, [copy])
         # Autograd gives `.grad` its gradient as soon as that exists, and hooks may look.
         compat.run_when_ready(linked.grad_fn)
-    slot.joined_graph(slot.param)
     return linked
 
 
@@ -104,6 +103,7 @@ class Use:
     is_exposed: bool = False  # Through `.data`, by which a forward can write without raising the version.
     aliases: list[weakref.ref[Tensor]] = field(default_factory=list)
     views: list[weakref.ref[Tensor]] = field(default_factory=list)  # Those that autograd hasn't recorded.
+    has_views: bool = False
 
     @classmethod
     def begin(cls, origin: Origin, linked: bool) -> "Use":
@@ -139,16 +139,27 @@ class Use:
         with compat.internal():
             vars(self.tensor.untyped_storage()).pop("origin", None)
 
-    def note_view(self, result: Tensor) -> None:
+    def note_view(self, result: Tensor, inside: bool) -> None:
         with compat.internal():
-            if compat.base_of(result) is not None and result.grad_fn is None and has_storage(result):
-                self.views += [weakref.ref(result)] * (compat.storage_id(result) == compat.storage_id(self.tensor))
+            if has_storage(result) and compat.storage_id(result) == compat.storage_id(self.tensor):
+                self.has_views = True
+                if inside and compat.base_of(result) is not None and result.grad_fn is None:
+                    self.views.append(weakref.ref(result))
 
     def end(self, result: Any = None) -> None:
         """Bring home what the forward has written, and point the aliases that it has kept at the real weight.
 
         Views in the block's `result` are activations, and stay on the device.
         """
+        with compat.internal():
+            if not (self.has_views or self.may_be_edited):
+                return
+            storage = self.tensor.untyped_storage()
+        self._bring_home(result)
+        if self.has_views:
+            self.slot.keep_up_to_date(storage)
+
+    def _bring_home(self, result: Any) -> None:
         with compat.internal():
             views = [view for reference in self.views if (view := reference()) is not None]
             returned = set(map(id, compat.tree_leaves(result))) if views else ()

@@ -100,6 +100,8 @@ class Weights:
         if index not in self._outside or self.extent is None:
             return
         param = self._params[index]
+        if self._device.streams is None and mapped.is_foreign(param):
+            return
         if self.extent.attach(index, param, leave_aliases):
             self._outside.discard(index)
         elif param.is_cpu and self._home == "disk" != home_of(param):

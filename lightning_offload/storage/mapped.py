@@ -122,6 +122,15 @@ def is_borrowed(tensor: Tensor) -> bool:
     return _borrowed_file(tensor.untyped_storage()) is not None
 
 
+def is_foreign(tensor: Tensor) -> bool:
+    """Tell whether a tensor lies in RAM that torch shares with another library, as after `torch.from_numpy`."""
+    storage = tensor.untyped_storage()
+    if not tensor.is_cpu or storage.resizable() or region_at(storage.data_ptr()):
+        return False
+    borrow([storage])
+    return not is_borrowed(tensor)
+
+
 def is_written(tensor: Tensor) -> bool:
     """Tell whether a tensor in a borrowed file was changed, so that the file no longer holds its values."""
     return system.is_written(tensor.data_ptr(), reach(tensor))

@@ -105,6 +105,7 @@ OF_A_TENSOR = {
     "parameter": nn.Parameter,
     "variable": torch.autograd.Variable,
     "as_subclass": lambda weight: weight.as_subclass(torch.Tensor),
+    "unbound_as_subclass": lambda weight: torch.Tensor.as_subclass(weight, torch.Tensor),
     "new": lambda weight: weight.new(weight),
     "as_data": as_data,
     "set_": set_to,

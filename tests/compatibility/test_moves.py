@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.compatibility.support import cases, on, regressor, snapshot
+from tests.compatibility.support import Around, cases, on, regressor, snapshot
 from tests.compatibility.test_forks import forked, weight
 from tests.fuzz.routes import keep_address
-from tests.models import WIDTH, Regressor, loader, stack
+from tests.models import WIDTH, Regressor, Residual, loader, stack
 from tests.parity import Placement, assert_close, check
 
 WIDE = regressor(partial(stack, 2, hidden=1500), data=loader)
@@ -144,6 +144,42 @@ def test_an_alias_from_before_fit_stays_tied(where, alias):
         return snapshot(module.alias)
 
     watch(Placement.named(where), prepare, look)
+
+
+@ON_THE_CPU
+def test_weights_in_a_numpy_array_stay_in_it(where):
+    def prepare(module):
+        module.array = weight(module).detach().numpy().copy()
+        weight(module).data = torch.from_numpy(module.array)
+
+    watch(Placement.named(where), prepare, lambda module: snapshot(module.array))
+
+
+@pytest.mark.parametrize("taken", ["inside", "outside"])
+@pytest.mark.parametrize("edit", [None, "weight", "view"])
+def test_a_view_that_a_forward_has_kept_follows_its_weight(placement, taken, edit):
+    kept = {}
+
+    def view_of(layer):
+        if layer not in kept:
+            kept[layer] = layer.weight.t()[:, :]
+        return kept[layer]
+
+    class Caching(Regressor):
+        def forward(self, x):
+            return self.net(x) if taken == "inside" else self.net[0](x) @ view_of(self.net[1].layer)
+
+    def change(trainer, module):
+        layer = module.net[1].layer
+        if edit and layer in kept:
+            with torch.no_grad():
+                (layer.weight if edit == "weight" else kept[layer].data).mul_(0.9)
+
+    def net():
+        return nn.Sequential(Residual(), Around(nn.Linear(WIDTH, WIDTH), lambda layer, x: x @ view_of(layer)))
+
+    hooks = on(on_before_optimizer_step=change)
+    check(regressor(net, Caching), placement, callbacks=lambda: [hooks], limit_val_batches=0)
 
 
 def test_a_buffer_can_be_resized(placement):

@@ -2,9 +2,9 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -75,9 +75,18 @@ def _transform(name, where, precision):
     flags = {"precision": precision, "tolerance": 1e-5 if precision == "32-true" else 1e-3, "limit_val_batches": 0}
     for block in ("Linear", "Around"):
         options = PLACEMENTS[where].options | {"no_split_module_classes": [block]}
-        refused = block == "Around" and name in ("vjp", "grad")
-        with pytest.raises(RuntimeError, match="'net.0' uses .* no_split_module_classes") if refused else nullcontext():
-            check(make, replace(PLACEMENTS[where], options=options), offloads="fits" not in where, **flags)
+        check(make, replace(PLACEMENTS[where], options=options), offloads="fits" not in where, **flags)
+
+
+def test_a_transform_that_a_block_begins_to_use_late_is_explained():
+    calls = count()
+
+    def late(layer, x):
+        return TRANSFORMS["grad"](layer, x) if next(calls) > 1 else layer(x)
+
+    trainer = Placement.named("disk", no_split_module_classes=["Around"]).offloaded()
+    with pytest.raises(RuntimeError, match="'net.0' uses .* no_split_module_classes"):
+        trainer.fit(regressor(lambda: nn.Sequential(Around(smooth(), late)))())
 
 
 @PRECISIONS

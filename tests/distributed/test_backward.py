@@ -33,11 +33,8 @@ class ReadsInAHook(Regressor):
 
     def __init__(self):
         super().__init__()
-        self.seen += [[], []]  # Those of offloaded weights run on the CPU's thread, in any order.
-        for block, seen in zip(self.net, self.seen, strict=False):
-            block.up.weight.register_post_accumulate_grad_hook(
-                lambda param, seen=seen: seen.append(snapshot(param.grad))
-            )
+        for block in self.net[:2]:
+            block.up.weight.register_post_accumulate_grad_hook(lambda param: self.seen.append(snapshot(param.grad)))
 
 
 class ClipsInAHook(Regressor):

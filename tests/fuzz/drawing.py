@@ -134,12 +134,8 @@ def _exclusions(scenario):
 
 
 def _is_fair(action, scenario):
-    in_pass = action.moment in actions.BLOCK_MOMENTS + actions.PARAMETER_MOMENTS
     if action.moment in actions.PARAMETER_MOMENTS and action.route in ("total_norm", "clip"):
         return False
-    # Each device has its own thread in backward, so what another block has done by then is a matter of chance.
-    if scenario.devices > 1 and in_pass and (action.verb == "write" or action.subject == "grad"):
-        return action.moment == "accumulated_hook" and action.subject == "grad"
     versioned = action.route in (*routes.VERSIONED_WRITES, "load_state_dict")
     if (action.verb, action.subject) == ("write", "weight") and versioned:
         # Backward needs no bias of a linear layer, and under autocast it has a cast of the weight.

@@ -82,7 +82,7 @@ _VERSIONED = {
     "detach": lambda tensor: tensor.detach(),
     "view": lambda tensor: tensor[: (len(tensor) + 1) // 2],
     "parameter": lambda tensor: torch.nn.Parameter(tensor.detach()),
-    "as_subclass": lambda tensor: tensor.as_subclass(torch.Tensor),
+    "as_subclass": lambda tensor: torch.Tensor.as_subclass(tensor, torch.Tensor),
 }
 ALIASES = _UNVERSIONED | _VERSIONED
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from tests.fuzz import campaign
-from tests.fuzz.actions import PARAMETER_MOMENTS, Action
+from tests.fuzz.actions import Action
 from tests.fuzz.comparing import SHORTCUTS, Verdict, differences, train_stock
 from tests.fuzz.drawing import draw
 from tests.fuzz.scenario import Layer, Scenario
 
-SEEDS = range(200)
+# The later ones have each shown a fault.
+SEEDS = [*range(200), 762, 861, 2049, 2315, 2318, 2558, 2783]
 
 
 class Rounding(L.Callback):
@@ -61,11 +62,6 @@ class LostMicroBatch(L.Callback):
 
 def test_no_seed_differs_and_each_shortcut_is_taken():
     differing, reached = campaign.run(SEEDS)
-    # On a device, a hook on an offloaded weight races with the hooks of modules: see docs/compatibility.md.
-    racy = [
-        seed for seed in differing if draw(seed).devices and any(word in str(draw(seed)) for word in PARAMETER_MOMENTS)
-    ]
-    differing = [seed for seed in differing if seed not in racy or campaign.run([seed])[0]]
     assert not differing, f"See why with: python -m tests.fuzz --shrink --seed {differing[0]}"
     assert reached["compared"] >= 0.95 * len(SEEDS)
     assert not [name for name in SHORTCUTS if not reached[name]]
