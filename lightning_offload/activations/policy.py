@@ -197,7 +197,7 @@ class Activations:
             self._oldest_first[stash] = None
         return stash
 
-    def _keep_weight(self, copy: UntypedStorage) -> Stash:
+    def keep_weight(self, copy: UntypedStorage) -> Stash:
         stash = self._stash(copy)
         self.enforce(stash.place)
         return stash
@@ -239,7 +239,7 @@ class Activations:
         return slot.group.router.origin(slot, None)
 
     def _save_weight(self, tensor: Tensor, param: Tensor, origin: Origin | None) -> Saved:
-        weight = SavedWeight(param, origin, self._keep_weight)
+        weight = SavedWeight(param, origin, self.keep_weight)
         if origin is not None and origin.dtype is not None:
             weight.keep_before(Access.WRITE)
         elif origin is not None and compat.base_of(tensor) is not None:

@@ -70,7 +70,7 @@ class _Traits(NamedTuple):
 
 
 @cache
-def _traits(func: Any) -> _Traits:
+def traits_of(func: Any) -> _Traits:
     schema = operator_schema(func)
     # Other namespaces hold collectives, custom kernels and higher-order operators, which may do more than compute.
     if schema is None or func.namespace != "aten" or func.overloadpacket in _RESIZING:
@@ -145,7 +145,7 @@ class Tape(EagerDispatchMode):
         return self._wanted.setdefault(number, Replayed(self, nbytes))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, traits = kwargs or {}, _traits(func)
+        kwargs, traits = kwargs or {}, traits_of(func)
         self.complete &= traits.is_known
         if traits.is_view or not self.complete:
             return func(*args, **kwargs)

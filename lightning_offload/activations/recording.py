@@ -1,6 +1,6 @@
 """Run a block under a tape, and drop its activations if the replay must give them back: see Note [Replay]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -31,6 +31,7 @@ class Recorder:
         self._verified: set[tuple[Block, int]] = set()
         self._refused: set[Block] = set()
         self._is_recording = False
+        self.quantized_parts: set[int] = set()  # By id. They are weights too, though no parameters.
 
     def may_record(self, block: Block) -> bool:
         return not self._is_recording and block not in self._refused
@@ -78,7 +79,8 @@ class Recorder:
         origin, owner = origin_of(storage), self._owner_of(storage)
         param = origin.slot.param if origin else owner
         large = storage.nbytes() >= tuning.SMALL
-        if param is not None and isinstance(param, nn.Parameter) and (large or guards.owner_of(param) is not None):
+        is_weight = isinstance(param, nn.Parameter) or id(param) in self.quantized_parts
+        if param is not None and is_weight and (large or guards.owner_of(param) is not None):
             weights.append(SavedWeight(param, origin, self._stash))
             return Outside(weights[-1], False)
         with compat.plain_torch():
@@ -105,15 +107,18 @@ class Recorder:
 
 def _has_only_known_nodes(result: Any, first_node: int) -> bool:
     """Tell whether a block's graph is free of custom functions, whose kernels may bypass the tape."""
+    return all(compat.custom_function_of(node) in (None, StandIn) for node in nodes_since(result, first_node))
+
+
+def nodes_since(result: Any, first_node: int) -> Iterator[Any]:
+    """Yield the nodes that lead to a result, from this sequence number on."""
     nodes = [leaf.grad_fn for leaf in compat.tree_leaves(result) if isinstance(leaf, Tensor) and leaf.grad_fn]
     seen = set(nodes)
     while nodes:
         node = nodes.pop()
         if compat.sequence_number(node) < first_node:
             continue
-        if compat.custom_function_of(node) not in (None, StandIn):
-            return False
+        yield node
         following = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= following
         nodes += following
-    return True

@@ -96,7 +96,7 @@ class SavedWeight:
                     copy = self._storage.clone()
                 else:
                     device, dtype = self._origin.block.device.device, self._origin.dtype or self.param.dtype
-                    copy = self.param.to(device, dtype, copy=True).untyped_storage()
+                    copy = Tensor.to(self.param, device, dtype, copy=True).untyped_storage()
                 self._kept, self._storage = self._keep(copy), None
 
     def storage(self) -> UntypedStorage:

@@ -36,7 +36,8 @@ def fit_device(
     def needs(kept: Sequence[Item]) -> int:
         streamed = keys.difference(key for (key,), _ in kept)
         weights, grads = (inventory.per_block(streamed, part, blocks) for part in ("weight", "grad"))
-        return working.compute(weights, grads, pace, accelerator=True)
+        update = working.update_on_device((inventory.costs[key] for key in streamed), pace)
+        return working.compute(weights, grads, pace, accelerator=True) + update
 
     if mapped is None:
         return _fit(inventory, [], items, room, needs, wide=True)
@@ -86,6 +87,8 @@ def fit_host(
             size = working.relay(streamed, weights, pace)
         stepped = (costs[key] for key in set().union(*on_disk.values()))
         ratios = [cost.state / cost.weight for cost in stepped if cost.grad and cost.weight]
+        if ratios or not computes:
+            size += working.whole_tensors((costs[key] for key in keys), pace, not computes, bool(ratios))
         return size + (working.step(max(ratios), pace) if ratios else 0)
 
     fit = _fit(inventory, required, optional, room, needs)

@@ -67,6 +67,8 @@ def make_plan(
     runs: dict[str, int | Literal["cpu"]] = {name: draft.runs_on.get(name, "cpu") for name in inventory.blocks}
     resident = dict.fromkeys(places, 0) | {place: fit.resident for place, fit in draft.fits.items()}
     places_by_key = mapped or _coarse(inventory, homes, rooms["cpu"] - draft.fits["cpu"].working)
+    offloads = any(size for place, size in resident.items() if place not in runs.values())
+    hosted = [key for key in costs if offloads and not isinstance(homes[key].weight, int)]
     return Plan(
         homes=homes,
         runs_on=runs,
@@ -80,11 +82,12 @@ def make_plan(
         },
         budgets={place: budgets[place] for place in places if place in budgets},
         smallest={place: floor + overhead.get(place, 0) for place, floor in problem.floors().items()},
-        offloads=any(size for place, size in resident.items() if place not in runs.values()),
+        offloads=offloads,
         traffic=_traffic(inventory, homes, bool(devices)),
         lookahead=draft.pace.lookahead,
         chunk=draft.pace.chunk,
         small=inventory.small,
+        unstreamed=tuple(key for key in hosted if costs[key].unstreamed),
     )
 
 

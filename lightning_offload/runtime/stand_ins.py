@@ -30,7 +30,7 @@ class Origin(NamedTuple):
         slot, dtype, block, prefetcher = self
         group, cell, device = slot.group, slot.cell, block.device
         if not slot.is_regular or group not in block.groups:  # The plan that made the group has ended.
-            return slot.param.to(device.device, dtype or slot.param.dtype, copy=True)
+            return Tensor.to(slot.param, device.device, dtype or slot.param.dtype, copy=True)
         with device.lock:
             prefetcher.visit(block)
             prefetcher.load(group)
@@ -169,7 +169,9 @@ class Use:
         slot, param = self.slot, self.slot.param
         with compat.plain_torch():
             in_place = compat.version(self.tensor) != self.version
-            edited = in_place or (self.is_exposed and not torch.equal(self.tensor, param.to(self.tensor.device)))
+            edited = in_place or (
+                self.is_exposed and not torch.equal(self.tensor, Tensor.to(param, self.tensor.device))
+            )
             aliases = views + [alias for reference in self.aliases if (alias := reference()) is not None]
             if edited or aliases:
                 slot.before(param, Access.WRITE)
