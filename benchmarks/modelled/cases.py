@@ -54,6 +54,7 @@ class Case:
     ram_budget: int | None = None
     lora_rank: int = 0  # On all of a layer's matrices.
     checkpointing: bool = False  # The model's own.
+    base: str | None = None  # The format of the frozen matrices under LoRA.
 
     @property
     def adapters(self) -> int:

@@ -40,6 +40,8 @@ def build(case: Case) -> torch.nn.Module:
 
         # As users load it: a frozen model needs no float32 copy.
         model = peft.get_peft_model(model.bfloat16(), peft.LoraConfig(r=case.lora_rank, target_modules="all-linear"))
+        if case.base:
+            workloads.quantize(model, case.base)
     return model.train()
 
 

@@ -120,7 +120,7 @@ class Activations:
             else:
                 result = func(*args, **kwargs)
         if whole:
-            self._sizes[block] = call.nbytes
+            self._sizes[block] = max(self._sizes.get(block, 0), call.nbytes)  # A long batch may follow a short one.
         self.largest[place] = max(self.largest[place], call.nbytes)
         if forward:
             self.enforce(place)
@@ -218,7 +218,7 @@ class Activations:
                 if call.outer is None:
                     return call, weight
                 # A checkpoint must use the weight as it is at the second run, and must not hold on to its copy.
-                token = torch.empty(1, device="cpu")
+                token = torch.empty(1, dtype=torch.uint8, device="cpu")
                 token.untyped_storage().weight = weight  # type: ignore[attr-defined]
                 return call, partial(self._load_token, call.outer[1], call.outer[0](token), weight)
             if call.outer is None:

@@ -36,6 +36,9 @@ class Recorder:
     def may_record(self, block: Block) -> bool:
         return not self._is_recording and block not in self._refused
 
+    def refuse(self, block: Block) -> None:
+        self._refused.add(block)
+
     def record(self, block: Block, call: Any, func: Any, args: Any, kwargs: Any) -> tuple[Any, list[Stash]]:
         """Return the block's result, and the stashes that the tape has taken over."""
         weights: list[SavedWeight] = []

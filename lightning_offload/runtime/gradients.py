@@ -200,7 +200,8 @@ class Gradients(Watcher):
             with self._device.lock:
                 if (last := self._take_arrival(index)) is not None:
                     if grad is None:
-                        return self._receive_last(index, last)
+                        self._receive_last(index, last)
+                        return None
                     self._receive(index, last, False)
                 self._show_partial(index)
                 if grad is None:

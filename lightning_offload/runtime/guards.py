@@ -52,7 +52,7 @@ before_next_use: list[Callable[[], None]] = []
 
 def guard(tensor: Tensor, owner: Owner) -> None:
     if not _OWNERS and "as_subclass" not in vars(Tensor):
-        Tensor.as_subclass = _as_subclass  # type: ignore[method-assign]
+        Tensor.as_subclass = _as_subclass  # type: ignore[method-assign, assignment]
     if type(tensor) not in _REAL:
         _CLASS.__set__(tensor, _guard_class(type(tensor)))
     _OWNERS[id(tensor)] = owner

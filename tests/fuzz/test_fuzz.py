@@ -13,7 +13,7 @@ from tests.fuzz.drawing import draw
 from tests.fuzz.scenario import Layer, Scenario
 
 # The later ones have each shown a fault.
-SEEDS = [*range(200), 762, 861, 2049, 2315, 2318, 2558, 2783]
+SEEDS = [*range(200), 762, 861, 2049, 2315, 2318, 2558, 2783, 3113]
 
 
 class Rounding(L.Callback):
