@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Job:
-    system: str  # stock, strategy, callback, deepspeed, fsdp or accelerate
+    system: str  # stock, strategy, callback, fabric, deepspeed, fsdp or accelerate
     model: str = "W"
     budget: int | None = None  # RAM
     device: str = "cpu"

@@ -97,6 +97,15 @@ class Suites:
         )
         return table
 
+    def fabric(self) -> Table:
+        """W under the Trainer and under Fabric in the same budget, in turns, since the disk's speed drifts."""
+        table = []
+        for system in ("strategy", "fabric", "fabric", "strategy"):
+            job = replace(self._ours, system=system, budget=3 * GIB, checkpointing=False)
+            result = self._measure(system, job)
+            table.append(_row("Fabric" if system == "fabric" else "Trainer", job, result, loss=result.loss))
+        return table
+
     def predict(self) -> Table:
         """Inference from a safetensors file, which is dropped from the page cache before each batch."""
         table = []

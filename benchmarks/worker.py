@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from benchmarks import peers, workloads
 from benchmarks.job import Job, Result
 from benchmarks.measure import make_cold
-from lightning_offload import OffloadCallback, OffloadPrecision, OffloadStrategy
+from lightning_offload import FabricOffloadStrategy, OffloadCallback, OffloadPrecision, OffloadStrategy
 from tests import sim
 
 
@@ -76,9 +76,13 @@ class FusedAndClipped(MixedPrecision):
     clip_gradients = Precision.clip_gradients
 
 
-def make_trainer(job: Job, folder: Path, callbacks: list, **flags) -> L.Trainer:
+def offload_options(job: Job, folder: Path) -> dict:
     budgets = {place: size for place, size in (("cpu", job.budget), (0, job.device_budget)) if size}
-    options = {"max_memory": budgets, "offload_folder": folder / "offload", **job.options}
+    return {"max_memory": budgets, "offload_folder": folder / "offload", **job.options}
+
+
+def make_trainer(job: Job, folder: Path, callbacks: list, **flags) -> L.Trainer:
+    options = offload_options(job, folder)
     accelerator = sim.SimAccelerator() if job.device == "sim" else job.device
     if job.system == "strategy":
         strategy = OffloadStrategy(**options)
@@ -129,6 +133,25 @@ def run_lightning(job: Job, folder: Path, make_model, data: list) -> Result:
     return replace(result, phases=phases)
 
 
+def run_fabric(job: Job, folder: Path, make_model, data: list) -> Result:
+    clock, strategy = Clock(job, folder), FabricOffloadStrategy(**offload_options(job, folder))
+    fabric = L.Fabric(accelerator=job.device, devices=1, strategy=strategy, precision=job.precision)
+    module = workloads.Module(job, make_model)
+    with fabric.init_module():
+        module.configure_model()
+    model, optimizer = fabric.setup(module.model, module.configure_optimizers())
+    clock.meter = strategy.engine.meter
+    for batch in data:
+        clock.mark()
+        inputs, labels = fabric.to_device(batch)
+        loss = model(inputs, labels=labels).loss
+        optimizer.zero_grad()
+        fabric.backward(loss)
+        fabric.clip_gradients(model, optimizer, max_norm=1.0, error_if_nonfinite=False)
+        optimizer.step()
+    return replace(clock.result(), loss=loss.item(), parameters=sum(p.numel() for p in model.parameters()))
+
+
 def _timed(action, *args, **kwargs) -> float:
     start = time.perf_counter()
     action(*args, **kwargs)
@@ -154,7 +177,7 @@ def main() -> None:
         loss, parameters = peers.LOOPS[job.system](job, folder / "offload", make_model, data, clock.mark)
         result = replace(clock.result(), loss=loss, parameters=parameters)
     else:
-        result = run_lightning(job, folder, make_model, data)
+        result = (run_fabric if job.system == "fabric" else run_lightning)(job, folder, make_model, data)
     result.peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if job.device != "cpu":
         result.peak_device = max(result.peak_device, torch.accelerator.max_memory_reserved(0))

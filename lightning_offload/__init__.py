@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lightning_offload.bucket import AsyncGradientBucket
+from lightning_offload.integrations.fabric.strategy import FabricOffloadStrategy
 from lightning_offload.integrations.trainer.callback import OffloadCallback
 from lightning_offload.integrations.trainer.flush import GradientFlush
 from lightning_offload.integrations.trainer.monitor import OffloadMonitor
@@ -24,6 +25,7 @@ __all__ = [
     "ConstantGradScaler",
     "DeepSpeedOffloadStrategy",
     "DynamicGradScaler",
+    "FabricOffloadStrategy",
     "GradientFlush",
     "OffloadCallback",
     "OffloadFolderError",

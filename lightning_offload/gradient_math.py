@@ -46,7 +46,7 @@ class GradientMath:
         return all(_finite(group) for group in _groups(_dense_values(params)))
 
     @torch.no_grad()
-    def clip_norm(self, params: Sequence[Tensor], max_norm: float) -> Tensor:
+    def clip_norm(self, params: Sequence[Tensor], max_norm: float, error_if_nonfinite: bool = False) -> Tensor:
         """Clip the joint 2-norm as `torch.nn.utils.clip_grad_norm_` does, and return the norm before clipping."""
         norms = self.norms(params)
         if not norms:
@@ -55,6 +55,11 @@ class GradientMath:
         total = torch.linalg.vector_norm(
             torch.cat([torch.stack(each).to(norms[0].device) for each in _groups(norms)]), 2.0
         )
+        if error_if_nonfinite and not total.isfinite():
+            raise RuntimeError(
+                "The total norm of the gradients is non-finite, so they can't be clipped. To scale them by it anyway,"
+                " pass error_if_nonfinite=False."
+            )
         # Multiplying by 1 is cheaper than making the host wait to learn that nothing needs clipping.
         self.scale(params, torch.clamp(float(max_norm) / (total + 1e-6), max=1.0))
         return total

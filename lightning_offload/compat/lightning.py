@@ -7,9 +7,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from lightning.fabric import wrappers
 from lightning.fabric.plugins import ClusterEnvironment
+from lightning.fabric.strategies.launchers import _SubprocessScriptLauncher as FabricScriptLauncher
+from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.fabric.utilities import cloud_io, distributed
 from lightning.fabric.utilities.init import _EmptyInit
+from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins import AsyncCheckpointIO, LayerSync, Precision
@@ -89,10 +93,11 @@ def download_checkpoint(url: str, weights_only: bool | None) -> dict[str, Any]:
 # Processes
 
 
-def use_subprocess_launcher(strategy: ParallelStrategy, processes: int, nodes: int) -> None:
+def use_subprocess_launcher(strategy: Any, processes: int, nodes: int) -> None:
     """Have the strategy start a node's other processes by running the script again, as DDP does."""
     assert strategy.cluster_environment is not None
-    strategy._launcher = _SubprocessScriptLauncher(strategy.cluster_environment, processes, nodes)
+    launcher: Any = _SubprocessScriptLauncher if isinstance(strategy, Strategy) else FabricScriptLauncher
+    strategy._launcher = launcher(strategy.cluster_environment, processes, nodes)
 
 
 def init_process_group(environment: ClusterEnvironment, backend: str, **options: Any) -> None:
@@ -106,6 +111,25 @@ def init_process_group(environment: ClusterEnvironment, backend: str, **options:
 def all_reduce(tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
     """Reduce in place by any `reduce_op` that `self.log` takes. Without a process group, do nothing."""
     return distributed._sync_ddp_if_available(tensor, group, reduce_op)
+
+
+# Fabric
+
+BackwardSyncControl = _BackwardSyncControl
+
+
+def control_backward_sync(strategy: Any, control: BackwardSyncControl) -> None:
+    """Have `fabric.no_backward_sync` call `control`."""
+    strategy._backward_sync_control = control
+
+
+def is_backward_check(hook: object) -> bool:
+    """Tell the hook that Fabric puts on a model's outputs. It checks who calls backward, and reads no gradient."""
+    return getattr(hook, "func", None) is wrappers._backward_hook
+
+
+def optimizer_to_host(optimizer: Optimizer) -> None:
+    _optimizer_to_device(optimizer, torch.device("cpu"))
 
 
 # Lightning's DeepSpeed strategy

@@ -244,6 +244,10 @@ def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def backward_retains_graph() -> bool:
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
 def in_custom_forward() -> bool:
     """Tell whether the forward of an `autograd.Function` may be running. Under inference mode it always may."""
     return not _C._is_fwd_grad_enabled()

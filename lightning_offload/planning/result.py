@@ -70,6 +70,10 @@ class Plan:
         }
 
     def __str__(self) -> str:
+        return "\n\n".join([self._blocks_table(), self._places_table(), self.summary()])
+
+    def summary(self) -> str:
+        """Return the words under the tables."""
         moved = [
             f"{name.replace('_', ' ')} {format_size(size)}" for name, size in self.traffic._asdict().items() if size
         ]
@@ -80,7 +84,7 @@ class Plan:
                 " tensors, which nothing overlaps. If it treats each tensor on its own, pass its class to"
                 " lightning_offload.register_optimizer."
             )
-        return "\n\n".join([self._blocks_table(), self._places_table(), summary])
+        return summary
 
     def _blocks_table(self) -> str:
         places = [place for place, size in self.resident.items() if size]

@@ -128,6 +128,30 @@ def test_use_subprocess_launcher():
     assert (strategy.launcher.num_processes, strategy.launcher.num_nodes) == (3, 2)
 
 
+def test_fabric_gets_its_own_launcher_and_asks_the_control_of_backward_sync():
+    fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=1)
+    stock, control = fabric.strategy.launcher, mock.Mock(compat.BackwardSyncControl)
+    compat.use_subprocess_launcher(fabric.strategy, 1, 1)
+    compat.control_backward_sync(fabric.strategy, control)
+    model = L.Fabric(accelerator="cpu").setup(nn.Linear(1, 1))
+    fabric.no_backward_sync(model, True)
+    control.no_backward_sync.assert_called_once_with(model.module, True)
+    assert type(fabric.strategy.launcher) is type(stock) and fabric.strategy.launcher is not stock
+
+
+def test_the_backward_check_is_the_only_hook_on_an_output():
+    output = L.Fabric(accelerator="cpu").setup(nn.Linear(1, 1))(torch.ones(1))
+    output.register_hook(print)
+    assert list(map(compat.is_backward_check, output._backward_hooks.values())) == [True, False]
+
+
+def test_optimizer_to_host():
+    optimizer, value = torch.optim.SGD([param := torch.ones(1)]), mock.Mock(torch.Tensor)
+    optimizer.state[param]["momentum_buffer"] = value
+    compat.optimizer_to_host(optimizer)
+    assert value.to.call_args.args == (torch.device("cpu"),)
+
+
 def test_all_reduce_without_a_process_group():
     assert compat.all_reduce(torch.tensor(3.0)) == 3
 

@@ -320,6 +320,14 @@ def test_where_backward_is():
     assert during_backward(compat.current_node).name() == "ExpBackward0" and compat.current_node() is None
 
 
+@pytest.mark.parametrize("retain", [False, True])
+def test_whether_a_backward_retains_its_graph(retain):
+    seen, loss = [], torch.ones((), requires_grad=True) * 2
+    loss.register_hook(lambda _: seen.append(compat.backward_retains_graph()))
+    loss.backward(retain_graph=retain)
+    assert seen == [retain]
+
+
 def test_a_callback_runs_at_the_end_of_backward():
     tensor, seen = leaf(), []
     result = tensor * 2

@@ -141,5 +141,5 @@ def test_devices_per_replica_must_be_a_count(size):
 
 
 def test_devices_per_replica_must_divide_the_devices():
-    with pytest.raises(ValueError, match="doesn't divide the Trainer's 3 devices"):
+    with pytest.raises(ValueError, match="doesn't divide the 3 devices"):
         parity.Placement(False, {"devices_per_replica": 2}, devices=3).offloaded()

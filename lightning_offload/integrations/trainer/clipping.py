@@ -4,15 +4,12 @@ import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
-import torch
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, Precision
-from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_offload.compat.torch import UNSCALE_METHOD
 from lightning_offload.gradient_math import GradientMath
+from lightning_offload.integrations.common.scaling import unscaling_through
 from lightning_offload.integrations.trainer.import_name import inherits
 from lightning_offload.shadow import shadow
 
@@ -56,21 +53,10 @@ def with_clipping_through_engine(plugin: Precision) -> Precision:
 @contextmanager
 def using(gradients: GradientMath, plugin: Precision) -> Iterator[None]:
     """A plugin of the user's own class, or that of the callback's Trainer, is patched where it has kept the default."""
-    scaler = getattr(plugin, "scaler", None)
-
-    def unscale(optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> dict[Any, Tensor]:
-        params = list(plugin.main_params(optimizer))
-        if not gradients.holds_any or any(param.dtype == torch.float16 for param in params):
-            return getattr(torch.amp.GradScaler, UNSCALE_METHOD)(scaler, optimizer, inv_scale, found_inf, allow_fp16)
-        found_inf.fill_(not gradients.finite(params))
-        gradients.scale(params, float(inv_scale))
-        return {found_inf.device: found_inf}
-
     with ExitStack() as stack:
         stack.enter_context(shadow(plugin, "gradients", gradients))
         for name in _METHODS:
             if inherits(plugin, name, Precision):
                 stack.enter_context(shadow(plugin, name, partial(getattr(ClipsThroughEngine, name), plugin)))
-        if type(scaler) is torch.amp.GradScaler:
-            stack.enter_context(shadow(scaler, UNSCALE_METHOD, unscale))
+        stack.enter_context(unscaling_through(gradients, plugin))
         yield

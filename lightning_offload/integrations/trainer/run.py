@@ -3,49 +3,39 @@
 Each method that a strategy has too takes the stock one first.
 """
 
-import copy
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 
 from lightning_offload.compat.lightning import reporting_device, setup_model
-from lightning_offload.engine import Engine, Settings
-from lightning_offload.integrations.trainer import building, clipping, progress
-from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO, within_budget
+from lightning_offload.engine import Settings
+from lightning_offload.integrations.common import building
+from lightning_offload.integrations.common.announcer import Announcer
+from lightning_offload.integrations.trainer import clipping
+from lightning_offload.integrations.trainer.checkpoint_io import within_budget
 from lightning_offload.integrations.trainer.import_name import either
-from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError
 
 log = logging.getLogger(__name__)
-
-# A plan is logged again when it moves this share of the model between the places.
-_WORTH_TELLING = 0.2
-
-
-def default_folder(root: str | None) -> Path:
-    """Return the offload folder for a Trainer's root, which may be a URL."""
-    return Path(root if root and "://" not in root else ".").absolute() / "lightning-offload"
 
 
 class Run:
     def __init__(self, trainer: Trainer, settings: Settings, devices: list[torch.device], local_ranks: int = 1) -> None:
         self._trainer, self._strategy = trainer, trainer.strategy
         self._shows_progress = trainer.is_global_zero and trainer.progress_bar_callback is not None
-        track = partial(progress.track, enabled=self._shows_progress)
-        self.engine = Engine(
-            settings, devices, default_folder(trainer.default_root_dir), track, local_ranks, self._tell
+        self._announcer, self._step = Announcer(trainer.state.fn == TrainerFn.FITTING), trainer.global_step
+        self.engine = building.make_engine(
+            settings, devices, local_ranks, self._shows_progress, trainer.default_root_dir, self._announcer.planned
         )
-        self._told: Plan | None = None
         self._followed: list[Any] = []
         self._setting_up, self._running = ExitStack(), ExitStack()
         self._is_running = True
@@ -62,16 +52,7 @@ class Run:
 
         strategy.checkpoint_io = within_budget(stock)
         self._running.callback(restore)
-        if isinstance(io := strategy.checkpoint_io, StreamingCheckpointIO):
-            io.show_progress, io.scratch_folder = self._shows_progress, engine.folder
-            io.room = lambda: 0 if engine.is_tight else engine.free_ram()
-
-    def _tell(self, plan: Plan) -> None:
-        told = self._told
-        moved = sum(abs(size - told.resident[place]) for place, size in plan.resident.items()) if told else 0
-        if told is None or moved > 2 * _WORTH_TELLING * sum(plan.resident.values()):
-            rank_zero_info(f"{'New offloading plan, from measured memory' if told else 'Offloading plan'}:\n{plan}")
-            self._told = plan
+        building.attach_checkpoints(strategy.checkpoint_io, engine, self._shows_progress)
 
     # Setting up
 
@@ -83,14 +64,14 @@ class Run:
             self._setting_up.enter_context(self.engine.build())
 
     def tensor_init_context(self, stock: object, empty_init: bool | None = None) -> AbstractContextManager[None]:
-        return building.building(self.engine, self._trainer.precision_plugin, empty_init, self._shows_progress)
+        precision = self._trainer.precision_plugin.tensor_init_context
+        return building.building(self.engine, precision, empty_init, self._shows_progress)
 
     def load_model_state_dict(
         self, stock: Callable[..., None], checkpoint: Mapping[str, Any], strict: bool = True
     ) -> None:
-        state_dict = copy.copy(checkpoint["state_dict"])
-        with building.with_progress(self.engine, "Loading the weights", self._shows_progress), self.engine.load():
-            self.engine.spare_borrowed(self._trainer.lightning_module, state_dict)
+        module, weights = self._trainer.lightning_module, checkpoint["state_dict"]
+        with building.loading_weights(self.engine, module, weights, self._shows_progress) as state_dict:
             stock({**checkpoint, "state_dict": state_dict}, strict=strict)
 
     def setup(self, stock: object, trainer: Trainer) -> None:
@@ -119,13 +100,12 @@ class Run:
         place(module, self._followed)
 
     def _within_budget(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.engine.fits_easily(self._trainer.lightning_module) else self.engine.build()
+        return building.within_budget(self.engine, self._trainer.lightning_module)
 
     def load_optimizer_state_dict(self, stock: object, checkpoint: Mapping[str, Any]) -> None:
         self._follow_optimizers()
-        with self.engine.build(), self.engine.load():
-            for optimizer, state in zip(self._strategy.optimizers, checkpoint["optimizer_states"], strict=False):
-                optimizer.load_state_dict(state)
+        for optimizer, state in zip(self._strategy.optimizers, checkpoint["optimizer_states"], strict=False):
+            building.load_optimizer(self.engine, optimizer.load_state_dict, state)
 
     def _follow_optimizers(self) -> None:
         if self._strategy.optimizers != self._followed:  # The Tuner, or the user, has swapped them.
@@ -163,6 +143,9 @@ class Run:
     def on_train_batch_end(self) -> None:
         """By now Lightning has counted the step and the batch, and has stepped the schedulers."""
         self.engine.step_counted()
+        if self._step != self._trainer.global_step:
+            self._step = self._trainer.global_step
+            self._announcer.stepped()
 
     def state_dict(self, stock: Callable[..., Any], *args: Any) -> Any:
         with self.engine.save():

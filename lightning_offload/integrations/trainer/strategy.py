@@ -1,17 +1,16 @@
 """The one line: `Trainer(strategy=OffloadStrategy())`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy, StrategyRegistry
+from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from torch import Tensor
@@ -19,21 +18,20 @@ from torch.optim import Optimizer
 
 from lightning_offload.bucket import AsyncGradientBucket
 from lightning_offload.compat.lightning import layer_sync
-from lightning_offload.engine import Engine, Settings, uninterrupted
-from lightning_offload.integrations.trainer import building, progress
+from lightning_offload.engine import Settings, uninterrupted
+from lightning_offload.integrations.common import building
+from lightning_offload.integrations.common.processes import Processes
 from lightning_offload.integrations.trainer.flush import flush
 from lightning_offload.integrations.trainer.import_name import repr_with_remedy
 from lightning_offload.integrations.trainer.precision import upgrade
-from lightning_offload.integrations.trainer.processes import ReplicaStrategy
-from lightning_offload.integrations.trainer.run import Run, default_folder
-from lightning_offload.planning.result import Plan
+from lightning_offload.integrations.trainer.run import Run
 from lightning_offload.shadow import shadow
 
 if TYPE_CHECKING:
     from lightning_offload.integrations.deepspeed.bridge import ConfigBridge
 
 
-class OffloadStrategy(ReplicaStrategy):
+class OffloadStrategy(Processes, ParallelStrategy):  # type: ignore[misc]
     """Trains an unchanged LightningModule that doesn't fit, by spreading it over devices, RAM and disk.
 
     Args:
@@ -66,8 +64,8 @@ class OffloadStrategy(ReplicaStrategy):
         deepspeed_config: dict[str, Any] | str | Path | None = None,
         timeout: timedelta = timedelta(hours=2),
     ) -> None:
-        super().__init__(devices_per_replica, timeout)
-        self._settings = Settings.parse(device_map, max_memory, offload_folder, no_split_module_classes, activations)
+        settings = Settings.parse(device_map, max_memory, offload_folder, no_split_module_classes, activations)
+        super().__init__(settings, devices_per_replica, timeout)
         self._bridge: ConfigBridge | None = None
         if deepspeed_config is not None:
             from lightning_offload.integrations.deepspeed import bridge
@@ -76,15 +74,9 @@ class OffloadStrategy(ReplicaStrategy):
             self._settings = _follow(self._bridge, self._settings)
         #: Gradients that the model's own backward functions push here are collected as each backward ends.
         self.bucket = AsyncGradientBucket()
-        self.engine: Engine | None = None
         self._run: Run | None = None
         self._cleanup = ExitStack()
         self._syncs_gradients = self._buffers_due = True
-
-    @property
-    def plan(self) -> Plan | None:
-        """The plan in force, or that of the last run."""
-        return None if self.engine is None else self.engine.plan
 
     @property
     def precision_plugin(self) -> Precision:
@@ -95,11 +87,7 @@ class OffloadStrategy(ReplicaStrategy):
         # Here and not in the constructor, where a plugin would silently override Trainer(precision=...).
         Strategy.precision_plugin.fset(self, plugin and upgrade(plugin))  # type: ignore[attr-defined]
 
-    def _own_settings(self) -> Settings:
-        own, first = (
-            [each.index for each in self.replicas[rank] if each.type != "cpu"] for rank in (self.local_rank, 0)
-        )
-        return self._settings.for_replica(own, first)
+    reduce = Processes.all_reduce
 
     def _through_run(self, method: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs) if self._run is None else getattr(self._run, method)(stock, *args, **kwargs)
@@ -107,6 +95,8 @@ class OffloadStrategy(ReplicaStrategy):
     # Setting up
 
     def setup_environment(self) -> None:
+        if self.is_distributed:
+            reset_seed()
         super().setup_environment()
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
@@ -133,10 +123,8 @@ class OffloadStrategy(ReplicaStrategy):
                 yield
             return
         # This is `trainer.init_module()`, which comes before any run. A strategy has no link to its Trainer yet.
-        show, cpu = getattr(rank_zero_only, "rank", 0) == 0, torch.device("cpu")
-        track = partial(progress.track, enabled=show)
-        engine = Engine(self._own_settings(), [cpu], default_folder(None), track, self.num_processes)
-        with closing(engine), building.building(engine, self.precision_plugin, empty_init, show):
+        show, precision = getattr(rank_zero_only, "rank", 0) == 0, self.precision_plugin.tensor_init_context
+        with self._engine_before_run(show) as engine, building.building(engine, precision, empty_init, show):
             yield
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -1,0 +1,1 @@
+"""What the integrations with the Trainer and with Fabric share."""

@@ -1,0 +1,1 @@
+"""Offloading for a loop of the user's own, under Lightning Fabric."""
