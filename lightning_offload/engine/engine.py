@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lightning_offload.compat.torch import apply_to_tensors, never_compiled, plain_torch
 from lightning_offload.distributed.replicas import Replicas
 from lightning_offload.engine.controller import Controller, Job
-from lightning_offload.optim.elementwise import is_elementwise
 from lightning_offload.optim.hooks import StepHooks
+from lightning_offload.planning.optimizers import is_twin
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place
 from lightning_offload.runtime import dispatched, hooks
@@ -194,6 +195,8 @@ class Engine:
     @never_compiled
     def _notice(self, optimizer: Optimizer, *_: object) -> None:
         """Before any optimizer's step: follow those that the user steps without the Trainer's knowledge too."""
+        if is_twin(optimizer):  # Its step has called its parent's.
+            return
         slots, params = (
             self._executor.placement.slots,
             (each for group in optimizer.param_groups for each in group["params"]),
@@ -282,15 +285,15 @@ class Engine:
         self._signals.close()
 
     @contextmanager
-    def _update(self, optimizer: Optimizer, is_plain: bool) -> Iterator[bool]:
+    def _update(self, optimizer: Optimizer, is_streamed: bool) -> Iterator[bool]:
         executor, controller = self._executor, self._controller
         with ExitStack() as stack:
             (self._signals if self._steps else stack).enter_context(uninterrupted())
             if not executor.is_active or self._plain_steps:
                 yield False
-            elif is_plain and is_elementwise(optimizer):
+            elif is_streamed:
                 controller.before_step()
-                executor.step(optimizer)
+                executor.step(optimizer, partial(self.build, share=_SHARE_IN_STEP))
                 yield True
             else:
                 controller.before_step()

@@ -11,7 +11,7 @@ from lightning_offload.activations.policy import Activations
 from lightning_offload.compat.torch import plain_torch, switch_function_mode
 from lightning_offload.optim.clipping import HeldGradientMath
 from lightning_offload.optim.pipeline import Pipeline
-from lightning_offload.optim.step import Stepper
+from lightning_offload.optim.step import Spill, Stepper
 from lightning_offload.planning import working
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import Place
@@ -75,6 +75,7 @@ class Executor:
         with plain_torch():
             for device in self.devices.values():
                 device.reserve()
+            self._pipeline.reserve({})
             try:
                 self.placement.apply(plan, inputs)
             finally:
@@ -82,6 +83,7 @@ class Executor:
                 self._describe_blocks(plan, inputs)
             self._host.buffers.clear()
             self._reserve(plan)
+            self._reserve_for_update(plan, inputs)
             self._tensors = list(inputs.layout.tensors.values())
             self.activations.follow(self._tensors)
             self._borrowed = mapped.borrowed_files(leaf for each in self._tensors for leaf in leaves(each))
@@ -111,9 +113,7 @@ class Executor:
 
     def _reserve(self, plan: Plan) -> None:
         """Size the buffers between the homes, as `planning.working` has counted them."""
-        pace = working.Pace(plan.lookahead, plan.chunk)
         largest = max((sum(sizes.values()) for sizes in plan.block_bytes.values()), default=0) // 4
-        self._pipeline.buffer_limit = working.step(2, pace)
         self._host.backlog_limit = self._stepper.batch_bytes = largest
         for device, prefetcher in self._prefetchers.items():
             blocks = [block for block in self._blocks.values() if block.device is device]
@@ -129,6 +129,11 @@ class Executor:
                     gradients=working.largest_run(grads, 2 if plan.lookahead else 1),
                 )
 
+    def _reserve_for_update(self, plan: Plan, inputs: Inputs) -> None:
+        slots = self.placement.slots
+        costs = {slots[each]: inputs.costs[key] for key, each in inputs.layout.tensors.items() if each in slots}
+        self._stepper.shares.follow(costs, working.Pace(plan.lookahead, plan.chunk))
+
     def working_bytes(self, place: Place) -> int:
         """Count the memory that moving the state has taken in a place."""
         device = self.devices.get(place)
@@ -136,8 +141,8 @@ class Executor:
         groups = [group for group in self.groups if group.device is device]
         gradients = max((group.gradients.largest_bytes for group in groups), default=0)
         if place != "cpu":
-            return self.devices[place].staging_bytes + gradients
-        return self._host.buffers.nbytes + self.peak_mapped_bytes + gradients
+            return self.devices[place].staging_bytes + gradients + self._pipeline.device_bytes(self.devices[place])
+        return self._host.buffers.nbytes + self.peak_mapped_bytes + gradients + self._stepper.shares.temporaries
 
     @property
     def peak_mapped_bytes(self) -> int:
@@ -244,8 +249,8 @@ class Executor:
                 for device in self.devices.values():
                     device.release_sources()
 
-    def step(self, optimizer: Optimizer) -> None:
-        """Step an optimizer for which `elementwise.is_elementwise` holds."""
+    def step(self, optimizer: Optimizer, spill: Spill) -> None:
+        """Step an optimizer that is streamed."""
         self._router.end_loan()
         self.activations.recorder.residents.release(only_unused=False)
         if bool(getattr(optimizer, "found_inf", False)):  # A stock GradScaler leaves these to a fused optimizer.
@@ -255,7 +260,7 @@ class Executor:
             self.gradient_math.scale(list(dict.fromkeys(params)), 1 / float(scale))
         seen = [block for prefetcher in self._prefetchers.values() for block in prefetcher.first_seen]
         order = dict.fromkeys(group for block in (*seen, *self._blocks.values()) for group in block.groups)
-        self._stepper.step(optimizer, self.placement.slots, list(order))
+        self._stepper.step(optimizer, self.placement.slots, list(order), spill)
         for group in order:
             group.synchronize_kept()
         for device in self.devices.values():

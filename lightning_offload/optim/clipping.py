@@ -1,6 +1,7 @@
 """Norms, unscaling and clipping that don't read held gradients: see Note [Held gradients]."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -10,6 +11,16 @@ from lightning_offload.compat.torch import plain_torch
 from lightning_offload.gradient_math import GradientMath
 from lightning_offload.runtime.gradient_store import GradientStore
 from lightning_offload.runtime.param_group import Slot
+
+
+@dataclass(frozen=True)
+class Scale:
+    """An edit that the step may leave to its kernel."""
+
+    factor: float
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return values.mul_(self.factor)
 
 
 class HeldGradientMath(GradientMath):
@@ -35,7 +46,7 @@ class HeldGradientMath(GradientMath):
             held, plain = self._split(params)
             super().scale(plain, factor)
             if held and (number := float(factor)) != 1.0:
-                edit = partial(Tensor.mul_, other=number)
+                edit = Scale(number)
                 for store, index in (held[param] for param in params if param in held):
                     store.note(index, edit, abs(number))
 

@@ -1,50 +1,69 @@
-"""Share out one step of an elementwise optimizer: offloaded parameters through the pipeline, the others at once."""
+"""Share out one step of a streamed optimizer: offloaded parameters through the pipeline, the others at once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_offload.compat.torch import in_backward, plain_torch
-from lightning_offload.optim import elementwise
-from lightning_offload.optim.pipeline import Part, Pipeline, Source, Update
+from lightning_offload.optim import twin
+from lightning_offload.optim.pieces import Part, Update
+from lightning_offload.optim.pipeline import Pipeline
+from lightning_offload.optim.shares import Shares
+from lightning_offload.planning.optimizers import Traits, traits_of, twin_of
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access
 from lightning_offload.runtime.gradients import GradientState
+from lightning_offload.runtime.optimizer_state import Constant, Entry, sources_of
 from lightning_offload.runtime.param_group import ParamGroup, Slot
 from lightning_offload.storage.extent import Extent
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.tensors import has_storage, same_order
 
+# Gives a context in which new tensors go to the disk once RAM runs short.
+Spill = Callable[[], AbstractContextManager[object]]
+
 
 class Stepper:
     def __init__(self, host: Host, pipeline: Pipeline) -> None:
         self._host, self._pipeline = host, pipeline
+        self.shares = Shares(host, pipeline)
         self.batch_bytes = 0
+        self._last_steps: WeakKeyDictionary[ParamGroup, dict[int, object]] = WeakKeyDictionary()
 
-    def step(self, optimizer: Optimizer, slots: Mapping[Tensor, Slot], order: Sequence[ParamGroup]) -> None:
+    def step(
+        self,
+        optimizer: Optimizer,
+        slots: Mapping[Tensor, Slot],
+        order: Sequence[ParamGroup],
+        spill: Spill = nullcontext,
+    ) -> None:
         """`order` is that in which the next forward will need the groups."""
         self._pipeline.finish_all()
+        traits = traits_of(optimizer)
+        assert traits is not None
         with plain_torch():
             # What happens to a parameter that is listed twice depends on the kernel, so it gets the user's own.
             counts = Counter(param for group in optimizer.param_groups for param in group["params"])
             involved = {slots[param].group for param in counts if param in slots}
             for group in involved:
                 group.gradients.settle()
-            parts, whole = self._divide(optimizer, slots, counts)
+            parts, whole = self._divide(optimizer, traits, slots, counts)
             # Making one gradient real does so for its whole group, which changes where the others lie.
             for group in {slots[param].group for _, params in whole for param in params if param in slots}:
                 group.gradients.reveal()
             with self._host.all_or_nothing():
                 for options, params in whole:
-                    self._step_whole(optimizer, options, params, slots, counts)
-                self._step_offloaded(optimizer, parts, order)
+                    self._step_real(optimizer, traits, options, params, slots, counts, spill)
+                self._step_offloaded(optimizer, traits, parts, order)
 
     def _divide(
-        self, optimizer: Optimizer, slots: Mapping[Tensor, Slot], counts: Counter[Tensor]
+        self, optimizer: Optimizer, traits: Traits, slots: Mapping[Tensor, Slot], counts: Counter[Tensor]
     ) -> tuple[dict[ParamGroup, list[Part]], list[tuple[dict[str, Any], list[Tensor]]]]:
         parts: dict[ParamGroup, list[Part]] = defaultdict(list)
         whole: list[tuple[dict[str, Any], list[Tensor]]] = []
@@ -52,41 +71,63 @@ class Stepper:
             options: dict[torch.dtype, dict[str, Any]] = {}
             whole.append((group, []))
             for param in group["params"]:
-                if param.grad is None:
+                if param.grad is None and not traits.steps_unused:
                     continue
-                slot = slots.get(param)
-                state = None if slot is None or counts[param] > 1 else _state_in_pieces(optimizer, slot)
+                slot, state = slots.get(param), None
+                if slot is not None and counts[param] == 1 and param.grad is not None and self.shares.has_room(slot):
+                    state = _streamed_state(optimizer, traits, slot)
                 if slot is None or state is None:
                     whole[-1][1].append(param)
                     continue
                 if (dtype := slot.group.dtype) not in options:
-                    options[dtype] = elementwise.host_options(group, dtype)
+                    options[dtype] = twin.frozen_options(group, dtype, traits)
                 parts[slot.group].append(Part(slot, options[dtype], param, param, (), state))
         return parts, whole
 
     def _step_offloaded(
-        self, optimizer: Optimizer, parts: dict[ParamGroup, list[Part]], order: Sequence[ParamGroup]
+        self, optimizer: Optimizer, traits: Traits, parts: dict[ParamGroup, list[Part]], order: Sequence[ParamGroup]
     ) -> None:
-        updates = [_prepare(optimizer, group, parts[group]) for group in order if group in parts]
-        first_steps = [part for update in updates for part in update.parts if not part.state]
+        frozen = twin_of(optimizer, [], {})
+        updates = [_prepare(frozen, traits, group, parts[group]) for group in order if group in parts]
+        self.shares.assign(updates)
+        for update in updates:
+            update.is_late &= self._is_as_before(optimizer, update)
+            for part in update.parts if update.is_late and traits.counts_in_state else ():
+                optimizer.state[part.slot.param]["step"] += 1  # No guard can keep a reader from a Python number.
+        prompt = [part for update in updates if not update.is_late for part in update.parts]
         self._host.meter.shortcuts["late_update"] += sum(update.is_late for update in updates)
         # First the updates that must be done before this returns, then the others as the next forward needs them.
         self._pipeline.run(sorted(updates, key=lambda update: update.is_late))
-        for part in first_steps:
+        for part in prompt:
             if part.made:
                 index, state = part.slot.index, optimizer.state[part.slot.param]
                 state |= {
                     name: each.tensor(index) if isinstance(each, Extent) else each for name, each in part.made.items()
                 }
-                part.slot.group.state.adopt((id(optimizer), index), state)
+                part.slot.group.state.adopt((id(optimizer), index), state, traits)
 
-    def _step_whole(
+    def _is_as_before(self, optimizer: Optimizer, update: Update) -> bool:
+        """Tell whether an update has nothing new to compile: see `Traits.compiles`. Any but torch's own might."""
+        if update.traits.is_torchs:
+            return True
+        settings = [
+            [value for value in part.options.values() if not isinstance(value, Tensor) and update.traits.compiles]
+            for part in update.parts
+        ]
+        earlier = self._last_steps.setdefault(update.group, {})
+        now = update.on_device, update.group.homes, [part.slot.index for part in update.parts], repr(settings)
+        before, earlier[id(optimizer)] = earlier.get(id(optimizer)), now
+        return before == now
+
+    def _step_real(
         self,
         optimizer: Optimizer,
+        traits: Traits,
         group: dict[str, Any],
         params: list[Tensor],
         slots: Mapping[Tensor, Slot],
         counts: Counter[Tensor],
+        spill: Spill,
     ) -> None:
         """Step real tensors, a few at a time, since a foreach kernel makes temporaries the size of all it gets."""
         batches: dict[Any, list[Tensor]] = defaultdict(list)
@@ -98,17 +139,21 @@ class Stepper:
                 slot.group.state.forget((id(optimizer), slot.index))
             total += param.nbytes
             has_state = any(value is not None for value in state.values())
-            fuses = param.is_cpu and counts[param] == 1 and _can_fuse(param, state)
+            fuses = traits.is_torchs and param.is_cpu and counts[param] == 1 and _can_fuse(param, state)
+            spills = slot is not None and not traits.elementwise
             number = total // max(self.batch_bytes, 1) if counts[param] == 1 else None
-            batches[param.is_cpu, param.dtype, fuses, has_state and number is not None, number].append(param)
+            batches[param.dtype, fuses, spills, param.is_cpu, has_state and number is not None, number].append(param)
         with self._host.meter.timing("optimizer"), guards.lifted(params):
-            for (_, dtype, fuses, *_), batch in batches.items():
-                options = elementwise.host_options(group, dtype) if fuses else group
-                elementwise.step_twin(optimizer, [{**options, "params": batch}], optimizer.state)
+            for (dtype, fuses, spills, *_), batch in batches.items():
+                options = twin.frozen_options(group, dtype, traits) if fuses else group
+                with spill() if spills else nullcontext():
+                    twin.step_twin(optimizer, [{**options, "params": batch}], optimizer.state)
+                for slot in map(slots.__getitem__, batch if spills else ()):
+                    slot.group.state.adopt((id(optimizer), slot.index), optimizer.state[slot.param], traits)
 
 
-def _state_in_pieces(optimizer: Optimizer, slot: Slot) -> dict[str, Source] | None:
-    """Return where a parameter's state lies, or None unless all that its update touches can be cut in pieces."""
+def _streamed_state(optimizer: Optimizer, traits: Traits, slot: Slot) -> dict[str, Entry] | None:
+    """Return where a parameter's state lies, or None unless all that its update touches can go through the pipeline."""
     group, param = slot.group, slot.param
     if not group.is_guarded:
         slot.examine()
@@ -119,11 +164,13 @@ def _state_in_pieces(optimizer: Optimizer, slot: Slot) -> dict[str, Source] | No
         grad = param.grad
         if type(grad) is not Tensor or not has_storage(grad) or not slot.cell.fits(grad) or grad.dtype != group.dtype:
             return None
-    state = group.state.adopt((id(optimizer), slot.index), optimizer.state.get(param, {}))
-    return state if state or state is None or group.state.has_room_for(slot.index) else None
+    state = group.state.adopt((id(optimizer), slot.index), optimizer.state.get(param, {}), traits)
+    if state is None or not traits.elementwise or sources_of(state.values()):
+        return state
+    return state if group.state.has_room_for(slot.index) else None
 
 
-def _prepare(optimizer: Optimizer, group: ParamGroup, parts: list[Part]) -> Update:
+def _prepare(optimizer: Optimizer, traits: Traits, group: ParamGroup, parts: list[Part]) -> Update:
     store, late = group.gradients.store, not in_backward()
     store.wait()
     for part in parts:
@@ -136,13 +183,21 @@ def _prepare(optimizer: Optimizer, group: ParamGroup, parts: list[Part]) -> Upda
         else:
             in_extent = store.extent is not None and store.extent.holds(index, param.grad)  # type: ignore[arg-type]
             part.grad, late = store.extent if in_extent else param.grad.data, False  # type: ignore[assignment, union-attr]
-        late = late and bool(part.state or not elementwise.makes_state(optimizer, part.options))
+        late = late and not _has_unguarded_results(optimizer, traits, part)
         torch.autograd.graph.increment_version(param)
     narrow = group.weights.begin_update(part.slot.index for part in parts)
     for extent in group.extents() if group.device.streams is None else ():
         if extent.region.is_inherited:  # See Note [Forks].
             group.device.host.relocate_if_possible(extent.region)
-    return Update(optimizer, group, parts, narrow, is_late=late and group.may_be_late())
+    return Update(optimizer, traits, group, parts, narrow, is_late=late and group.may_be_late())
+
+
+def _has_unguarded_results(optimizer: Optimizer, traits: Traits, part: Part) -> bool:
+    """Tell whether the step may add to the state, or change a Python value in it that we can't foresee."""
+    if part.is_first:
+        return twin.makes_state(optimizer, part.options)
+    values = {name for name, entry in part.state.items() if isinstance(entry, Constant)}
+    return any(name not in traits.constants and not (name == "step" and traits.counts_in_state) for name in values)
 
 
 def _can_fuse(param: Tensor, state: Mapping[str, Any]) -> bool:

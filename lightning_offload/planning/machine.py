@@ -16,10 +16,13 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 
+from lightning_offload.planning import tuning
 from lightning_offload.planning.sizes import MIB
 from lightning_offload.planning.work import Arithmetic
 
 _GIB = 1 << 30
+# Bytes a second. Machines get memory channels roughly in step with their cores.
+_RAM_PER_CORE = 9e9
 # Each speed is timed for about this long.
 _SECONDS = 0.25
 _DISK_FILE, _DISK_PIECE, _DISK_THREADS = 512 * MIB, 8 * MIB, 4
@@ -62,6 +65,12 @@ def named_machine(name: object) -> Machine:
     if key not in MACHINES:
         raise ValueError(f"machine={name!r} is unknown. Use {' or '.join(map(repr, MACHINES))}, or leave it out.")
     return MACHINES[key]
+
+
+def nominal_machine(device_memory: int, cores: int) -> Machine:
+    """Return the speeds to expect beside a device of this size, for a process with so many cores. It times nothing."""
+    like = MACHINES["H100" if device_memory >= tuning.LARGE_DEVICE else "4090"]
+    return replace(like, ram_bandwidth=min(cores * _RAM_PER_CORE, MACHINES["H100"].ram_bandwidth))
 
 
 @cache

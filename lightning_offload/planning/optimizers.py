@@ -114,7 +114,7 @@ _KNOWN: dict[str, dict[str, Traits]] = {
     "lion_pytorch.cautious_lion": {"Lion": replace(_LION, elementwise=False)},
 }
 _DECLARED: WeakKeyDictionary[type, Traits] = WeakKeyDictionary()
-_TWIN = "is_offloading_twin"
+_STEP = "step_of_twin"
 # A subclass may have these of its own, since no step calls them.
 _OUTSIDE_THE_STEP = frozenset(
     """__init__ __repr__ __getstate__ __setstate__ __module__ __doc__ __annotations__ __dict__ __weakref__
@@ -177,8 +177,9 @@ def _module_of(function: Any) -> str:
 
 
 def bare_step(cls: type[Optimizer]) -> Callable[..., Any]:
-    """Return a class's step without the wrappers that run the hooks."""
-    return inspect.unwrap(cls.step, stop=lambda each: _module_of(each) != Optimizer.__module__)
+    """Return a class's step without the wrappers that run the hooks. A declared class keeps its own decorators."""
+    is_declared = any(base in _DECLARED for base in cls.__mro__)
+    return inspect.unwrap(cls.step, stop=lambda each: is_declared and _module_of(each) != Optimizer.__module__)
 
 
 def twin_of(optimizer: Optimizer, groups: list[Group], state: Mapping[Tensor, Any]) -> Optimizer:
@@ -187,9 +188,14 @@ def twin_of(optimizer: Optimizer, groups: list[Group], state: Mapping[Tensor, An
     vars(twin).update(without_step_hooks(vars(optimizer)), state=state, param_groups=groups)
     if traits := _traits_of_class(type(optimizer)):
         vars(twin).update(traits.twin_attributes(optimizer))
-    setattr(twin, _TWIN, True)
+    vars(twin).setdefault(_STEP, bare_step(type(optimizer)))  # As it is now: a patch may come before a late update.
     return twin
 
 
+def run_twin(twin: Optimizer) -> None:
+    with torch.no_grad():
+        vars(twin)[_STEP](twin)
+
+
 def is_twin(optimizer: Optimizer) -> bool:
-    return _TWIN in vars(optimizer)
+    return _STEP in vars(optimizer)

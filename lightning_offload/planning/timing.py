@@ -146,6 +146,23 @@ def step_time(plan: Plan, workload: Workload, machine: Machine) -> StepTime:
     return StepTime(parts, traffic, busy)
 
 
+def device_share(machine: Machine, moments: float, fused: bool) -> float:
+    """Return the part of an elementwise update that the device should take, so that it ends when the host's does.
+
+    Where the two together ask more of the RAM than it has, both are slowed alike, which leaves the share as it is.
+    """
+    over_link = 2 + moments  # For each byte of weights: they and the state, and in 16 bits the gradient and the copy.
+    host, device = machine.ram_bandwidth / host_passes(moments, fused), machine.link / over_link
+    return device / (device + host)
+
+
+def host_passes(moments: float, fused: bool) -> float:
+    """Return the bytes that the host's update moves through RAM for each byte of weights, beside an accelerator."""
+    kernel = 3 + 2 * moments
+    # Widening the gradient and narrowing the weights take 1.5 each, scaling 1, and the upload 0.5.
+    return 4.5 + (kernel if fused else 3 * kernel)
+
+
 def compute_seconds(work: Work, machine: Machine, accelerated: bool) -> float:
     """An accelerator's kernels run while Python launches the next. The CPU does both."""
     kernels = sum(count / machine.flops[kind] for kind, count in work.flops.items())

@@ -13,6 +13,8 @@ TINY = 64 << 10
 SMALLEST_ACTIVATION = 1 << 10
 # The weights in one piece of the update are this size, or a half or a quarter of it where RAM is short.
 CHUNK = 8 * _MIB
+# A device with this much memory is taken to be on PCIe 5, and any other on PCIe 4.
+LARGE_DEVICE = 64 << 30
 # A batch of gradients that ranks reduce together holds at most this, or one larger tensor.
 REDUCE_BATCH = 25 * _MIB
 # RAM that is left unplanned for what varies from step to step.

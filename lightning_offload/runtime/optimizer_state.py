@@ -1,35 +1,86 @@
-"""A group's optimizer state: the user's own tensors, lying in an extent for each name such as "exp_avg"."""
+"""A group's optimizer state: the user's own tensors, lying in extents.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+That of an elementwise optimizer has an extent for each name such as "exp_avg", with the cells of the weights. Any other
+may have whatever shapes and dtypes, so each of its tensors has an extent to itself.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
-from lightning_offload.compat.torch import storage_users, tensor_users
+from lightning_offload.compat.torch import is_wrapper, storage_users, tensor_users
+from lightning_offload.planning.optimizers import Traits
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
-from lightning_offload.storage.extent import Cell, Extent
+from lightning_offload.storage.extent import Cell, Extent, lay_out
 from lightning_offload.storage.host import Host, home_of
 from lightning_offload.storage.region import Home
-from lightning_offload.storage.tensors import has_storage
+from lightning_offload.storage.tensors import CPU, has_storage, is_dense
 
 Key = tuple[int, int]  # The id of an optimizer, and the index of a parameter.
+# Where elements lie: in an extent, or in a tensor that couldn't be moved there. One without dimensions is a counter.
+Source = Extent | Tensor
+
+
+class OwnExtent(Extent):
+    """Has one tensor."""
+
+
+class Wrapped(NamedTuple):
+    """A tensor subclass, such as a quantized moment: where its inner tensors lie, and how to make one around others."""
+
+    inner: Mapping[str, Source]
+    wrap: Callable[[dict[str, Tensor]], Tensor]
+
+
+class Constant(NamedTuple):
+    """A Python value, or a tensor that no step writes to. It has no home and no guard."""
+
+    value: Any
+
+
+Entry = Source | Wrapped | Constant
+
+
+def sources_of(entries: Iterable[Entry]) -> list[Source]:
+    nested = (each.inner.values() if isinstance(each, Wrapped) else [each] for each in entries)
+    return [source for sources in nested for source in sources if not isinstance(source, Constant)]
+
+
+def is_counter(source: Source) -> TypeGuard[Tensor]:
+    return not isinstance(source, Extent) and not source.dim()
+
+
+def _unwrap(tensor: Any) -> tuple[dict[str, Tensor], Callable[[dict[str, Tensor]], Tensor]]:
+    names, context = tensor.__tensor_flatten__()
+    wrap = partial(_wrap, type(tensor), context, tensor.shape, tensor.stride())
+    return {name: getattr(tensor, name) for name in names}, wrap
+
+
+def _wrap(cls: Any, context: Any, shape: Any, strides: Any, inner: dict[str, Tensor]) -> Tensor:
+    return cls.__tensor_unflatten__(inner, context, shape, strides)
 
 
 class OptimizerState(Watcher):
-    """Only for optimizers that treat each element on its own. Call it under `plain_torch()`."""
+    """Only for optimizers that are streamed. Call it under `plain_torch()`."""
 
     def __init__(
         self, cells: Sequence[Cell], dtype: torch.dtype, host: Host, finish_update: Callable[[], None]
     ) -> None:
         self._cells, self._dtype, self._host, self._finish_update = cells, dtype, host, finish_update
         self._home: Home = "cpu"
-        self.extents: dict[str, Extent] = {}
-        self._known: dict[Key, dict[str, Tensor]] = {}
+        self.extents: dict[str | tuple[Key, str], Extent] = {}
+        self._known: dict[Key, dict[str, Tensor]] = {}  # Of a subclass, the inner tensors: each use of it meets those.
         self._outside: set[tuple[Key, str]] = set()  # Tensors that could not be moved into their extents.
         self._unchecked: set[Key] = set()
         self._is_guarded = self._escaped = self._exclusive = False
+
+    @property
+    def shared(self) -> list[Extent]:
+        return [extent for extent in self.extents.values() if not isinstance(extent, OwnExtent)]
 
     def place(self, home: Home) -> None:
         self._home = home
@@ -41,38 +92,67 @@ class OptimizerState(Watcher):
             self.extents[name] = Extent(self._host, self._cells, self._dtype, self._home)
         return self.extents[name]
 
-    def adopt(self, key: Key, state: dict[str, Any]) -> dict[str, Extent | Tensor] | None:
-        """Take a parameter's state as it is now. Return where each array lies, and the counters.
+    def copy_home(self, value: Tensor) -> Tensor:
+        """Return a copy of state that a step has just made, which `adopt` needn't move. Any thread may call it."""
+        if is_wrapper(value):
+            inner, wrap = _unwrap(value)
+            return wrap({name: self.copy_home(each) for name, each in inner.items()})
+        if not (_is_dense_array(value) and value.dim()):
+            return value.to(CPU, copy=True)
+        return self._host.copy(OwnExtent(self._host, lay_out([value]), value.dtype, self._home).tensor(0), value)
 
-        Return None if the state can't be cut into pieces with the weights.
-        """
-        known, values = self._known.get(key), {name: value for name, value in state.items() if value is not None}
+    def adopt(self, key: Key, state: dict[str, Any], traits: Traits) -> dict[str, Entry] | None:
+        """Take a parameter's state as it is now, and return where each entry lies, or None if it can't be streamed."""
+        values: dict[str, Any] = {}
+        entries: dict[str, Any] = {}
+        for name, value in state.items():
+            if isinstance(value, bool | int | float | str):
+                entries[name] = Constant(value)
+            elif name in traits.constants:
+                state[name] = value.to(CPU)
+                entries[name] = Constant(state[name])
+            elif not traits.elementwise and isinstance(value, Tensor) and value.is_cpu and is_wrapper(value):
+                entries[name] = Wrapped(*_unwrap(value))
+                values |= {f"{name}.{inner}": each for inner, each in entries[name].inner.items()}
+            elif value is not None:
+                entries[name] = values[name] = value
+        known = self._known.get(key)
         same = known is not None and list(map(id, known.values())) == list(map(id, values.values()))
         if not same or key in self._unchecked:
             del known
             self.forget(key)
-            if not all(self._is_regular(key[1], value) for value in values.values()):
+            if not all(self._is_regular(key[1], value, traits.elementwise) for value in values.values()):
                 return None
-            self._take(key, values)
-        return {
-            name: value.detach() if not value.dim() or (key, name) in self._outside else self.extents[name]
-            for name, value in values.items()
-        }
+            self._take(key, values, traits.elementwise)
+
+        def source(name: str) -> Source:
+            if not values[name].dim() or (key, name) in self._outside:
+                return values[name].detach()
+            return self.extents[name if traits.elementwise else (key, name)]
+
+        for name, entry in entries.items():
+            if isinstance(entry, Wrapped):
+                entries[name] = entry._replace(inner={inner: source(f"{name}.{inner}") for inner in entry.inner})
+            elif not isinstance(entry, Constant):
+                entries[name] = source(name)
+        return entries
 
     def has_room_for(self, index: int) -> bool:
-        """Tell whether state that a first step makes can go straight into the extents."""
-        return all(extent.is_free(index) for extent in self.extents.values())
+        """Tell whether state that an elementwise optimizer's first step makes can go straight into the extents."""
+        return all(extent.is_free(index) for extent in self.shared)
 
-    def _is_regular(self, index: int, value: Any) -> bool:
-        if not isinstance(value, Tensor) or guards.class_of(value) is not Tensor or not has_storage(value):
+    def _is_regular(self, index: int, value: Any, elementwise: bool) -> bool:
+        if not isinstance(value, Tensor) or guards.class_of(value) is not Tensor or not _is_dense_array(value):
             return False
         if guards.owner_of(value) is not None:  # It is another parameter's state too.
             return False
-        return value.is_cpu if not value.dim() else value.dtype == self._dtype and self._cells[index].fits(value)
+        if not value.dim():
+            return value.is_cpu
+        return not elementwise or (value.dtype == self._dtype and self._cells[index].fits(value))
 
-    def _take(self, key: Key, values: dict[str, Tensor]) -> None:
+    def _take(self, key: Key, values: dict[str, Tensor], elementwise: bool) -> None:
         for name, value in values.items():
-            if value.dim() and not self.extent(name).attach(key[1], value):
+            if value.dim() and not self._attach(key, name, value, elementwise):
                 self._outside.add((key, name))
                 if home_of(value) != self._home == "disk":
                     self._host.move(value, "disk")
@@ -80,10 +160,22 @@ class OptimizerState(Watcher):
                 guards.guard(value, self)
         self._known[key], self._exclusive = values, False
 
+    def _attach(self, key: Key, name: str, value: Tensor, elementwise: bool) -> bool:
+        if elementwise:
+            return self.extent(name).attach(key[1], value)
+        cells = lay_out([value])
+        extent = OwnExtent.around(self._host, cells, [value]) or OwnExtent(self._host, cells, value.dtype, self._home)
+        if not extent.attach(0, value):
+            return False
+        extent.move(self._home)
+        self.extents[key, name] = extent
+        return True
+
     def forget(self, key: Key) -> None:
         for name, value in self._known.pop(key, {}).items():
             guards.unguard(value)
             self._outside.discard((key, name))
+            self.extents.pop((key, name), None)
         self._unchecked.discard(key)
 
     def keep_only(self, optimizers: set[int]) -> None:
@@ -129,3 +221,7 @@ class OptimizerState(Watcher):
     def close(self) -> None:
         self.keep_only(set())
         self.extents = {}
+
+
+def _is_dense_array(tensor: Tensor) -> bool:
+    return has_storage(tensor) and tensor.numel() > 0 and is_dense(tensor)

@@ -16,6 +16,7 @@ from lightning_offload.compat.torch import tree_leaves
 from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost
+from lightning_offload.planning.optimizers import Traits, traits_of
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import Place
 from lightning_offload.runtime import guards
@@ -184,9 +185,10 @@ class Placement:
 
     def adopt_state(self, what: Inputs) -> None:
         for optimizer in what.streamed:
+            traits = traits_of(optimizer) or Traits()  # A setting may have changed since the plan.
             for param, state in optimizer.state.items():
                 slot = self.slots.get(param)
-                if slot is not None and slot.group.state.adopt((id(optimizer), slot.index), state) is None:
+                if slot is not None and slot.group.state.adopt((id(optimizer), slot.index), state, traits) is None:
                     for value in tree_leaves(state):  # It doesn't fit its cell, but must still lie with its weight.
                         if isinstance(value, Tensor) and not value.is_cpu:
                             self._move(value, slot.group.homes.state)

@@ -45,7 +45,8 @@ class Late(Regressor):
 
 
 class Own(torch.optim.AdamW):
-    pass
+    def step(self, closure=None):  # With a step of its own, it is unknown.
+        return super().step(closure)
 
 
 def read_all(trainer, module, *_):

@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 from lightning_offload.compat.torch import plain_torch
-from lightning_offload.optim import elementwise
+from lightning_offload.optim import twin
 from lightning_offload.optim.pipeline import Pipeline
 from lightning_offload.optim.step import Stepper
 from lightning_offload.storage.disk import OffloadFolderError
@@ -75,13 +75,13 @@ def test_pieces_give_the_optimizers_own_result(where, name):
 
 
 def test_each_piece_is_one_call_for_all_its_parameters(monkeypatch):
-    calls, step = [], elementwise.step_twin
+    calls, step = [], twin.step_twin
 
-    def noting(optimizer, groups, state):
+    def noting(optimizer, groups, *rest):
         calls.append([[param.numel() for param in group["params"]] for group in groups])
-        step(optimizer, groups, state)
+        step(optimizer, groups, *rest)
 
-    monkeypatch.setattr(elementwise, "step_twin", noting)
+    monkeypatch.setattr(twin, "step_twin", noting)
     with twins("disk") as both:
         both.step()
     assert calls == [[[5], [21, 64, PIECE - 192]], [[PIECE]], [[PIECE]], [[192, 10]]]
@@ -123,7 +123,7 @@ def test_after_a_failure_in_mid_update_nobody_gets_the_torn_weights(monkeypatch,
         both.step()
         if part == "arithmetic":
             kind, fail = MemoryError, partial(_raise, MemoryError("halfway"))
-            monkeypatch.setattr(elementwise, "step_twin", on_call(2, fail, elementwise.step_twin))
+            monkeypatch.setattr(twin, "step_twin", on_call(2, fail, twin.step_twin))
         else:
             kind, fail = OffloadFolderError, partial(_raise, OSError(errno.EIO, "halfway"))
             weights = both.group.weights.extent.region  # Each piece is read and then written.

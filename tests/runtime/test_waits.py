@@ -16,6 +16,7 @@ from torch import nn
 import lightning_offload
 from lightning_offload.activations.offload import Ledger, Stash
 from lightning_offload.compat.torch import plain_torch
+from lightning_offload.optim.workspaces import DeviceWorkspace
 from lightning_offload.planning import tuning, working
 from lightning_offload.runtime.budget import Budget
 from lightning_offload.runtime.device import Device
@@ -36,7 +37,7 @@ from tests.parity import Placement, check
 pytestmark = pytest.mark.skipif(parity.ON_CUDA, reason="needs the simulator's strictness")
 
 SIZE = 4096
-OWNERS = [CopyStreams, StagingBuffer, Device, Weights, GradientSender, GradientStore, Stash]
+OWNERS = [CopyStreams, StagingBuffer, Device, Weights, GradientSender, GradientStore, Stash, DeviceWorkspace]
 
 
 class Edited(Regressor):
@@ -195,6 +196,11 @@ def replace_the_staging_buffers():
         reuse_by_a_kernel(flat_over(lease.storage))
 
 
+def update_on_the_device():
+    make = partial(Regressor, optimizer=torch.optim.Adafactor, data=partial(loader, batches=3))
+    check(make, Placement.named("device"), limit_val_batches=0)
+
+
 offload = partial(train, activations="offload")
 WAITS = {
     "CopyStreams._upload_waits": train,
@@ -212,6 +218,8 @@ WAITS = {
     "GradientSender._kernels_wait_for_downloads": train,
     "GradientStore._wait_for_download in wait": train,
     "GradientStore._wait_for_download in _write_after": partial(train, accumulate_grad_batches=2),
+    "DeviceWorkspace.wait_for_loads": update_on_the_device,
+    "DeviceWorkspace._wait_for_download": update_on_the_device,
     "Stash.free_source in send_away": send_away_again,
     "Stash.free_source in start_back": offload,
     "Stash.free_source in storage": offload,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_offload.optim import elementwise
+from lightning_offload.optim import twin
 from lightning_offload.storage import threads
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.region import region_at
@@ -83,8 +83,8 @@ def test_the_arithmetic_thread_has_its_share_of_the_cores_and_leaves_other_threa
 
 
 def test_updates_run_on_all_cores_though_torch_was_told_to_use_one(monkeypatch):
-    counts, step = set(), elementwise.step_twin
+    counts, step = set(), twin.step_twin
     monkeypatch.setattr(threads, "cores", lambda: 2)
-    monkeypatch.setattr(elementwise, "step_twin", lambda *args: counts.add(torch.get_num_threads()) or step(*args))
+    monkeypatch.setattr(twin, "step_twin", lambda *args: counts.add(torch.get_num_threads()) or step(*args))
     Placement.named("device").offloaded(max_steps=2).fit(make())
     assert counts == {2} and torch.get_num_threads() == 1

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
+from lightning_offload.planning.optimizers import Traits, declare
+
 Group = dict[str, Any]
 
 # The quintic that Muon's authors chose. Five rounds of it take every singular value that isn't tiny to about 1.
@@ -151,6 +153,12 @@ class Muon(_Base):
         options = {key: group[key] for key in ("lr", "eps", "weight_decay")}
         options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
         adam([param], [direction], [mean], [square], [], [step], decoupled_weight_decay=group["adam_w_mode"], **options)
+
+
+declare(Lion, Traits(elementwise=True))
+declare(Lamb, Traits())
+# A limit on the norm of all updates together makes each tensor's depend on the others.
+declare(Muon, Traits(steps_unused=True, holds_for=lambda optimizer: not optimizer.defaults["max_update_norm"]))
 
 
 def _descend(param: Tensor, direction: Tensor, group: Group) -> None:
