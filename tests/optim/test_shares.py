@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from lightning_offload.optim import twin
+from lightning_offload.optim.workspaces import DeviceWorkspace
 from lightning_offload.planning import tuning, working
 from lightning_offload.planning.machine import MACHINES
 from lightning_offload.planning.timing import device_share
@@ -89,17 +90,27 @@ def test_state_that_cannot_be_pinned_is_left_to_the_host():
     assert not shortcuts(trainer)["device_update"]
 
 
-def test_the_planner_counts_the_buffer(monkeypatch):
-    def fit():
-        parity.reset_devices()
-        trainer = Placement.named("device").offloaded(limit_val_batches=0)
-        trainer.fit(module()())
-        return engine_of(trainer).plan.working[0], parity.device_peak(0)
+@pytest.mark.parametrize("optimizer", [ADAMW, optim.Adafactor])
+def test_the_planner_counts_the_buffer_and_the_pieces_fit_in_it(monkeypatch, optimizer):
+    buffers, inside, empty = set(), set(), DeviceWorkspace.empty
 
-    planned, peak = fit()
+    def noting(self, *args):
+        tensor = empty(self, *args)
+        buffers.add(self.nbytes)
+        inside.add(0 <= tensor.data_ptr() - self._memory.data_ptr() <= self.nbytes - tensor.nbytes)
+        return tensor
+
+    def planned():
+        trainer = Placement.named("device").offloaded("bf16-mixed", limit_val_batches=0)
+        trainer.fit(module(optimizer)())
+        return engine_of(trainer).plan.working[0]
+
+    monkeypatch.setattr(DeviceWorkspace, "empty", noting)
+    total = planned()
+    (size,) = buffers
+    assert inside == {True}
     monkeypatch.setattr(working, "update_on_device", lambda *args: 0)
-    planned_without, peak_without = fit()
-    assert 0 < peak - peak_without <= planned - planned_without + 4096
+    assert total - planned() == size
 
 
 def test_a_piece_that_outgrows_the_buffer_takes_memory_from_the_allocator(monkeypatch):
