@@ -6,6 +6,7 @@ import threading
 import zlib
 from collections import defaultdict
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,15 @@ def tidy(tmp_path, monkeypatch, pytestconfig):
     assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("offload")]
     assert not torch.overrides._get_current_function_mode_stack()
     assert not torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """Some packages ask the Hugging Face Hub for kernels as they are imported."""
+    if not request.node.get_closest_marker("network"):
+        if find_spec("huggingface_hub"):  # First, since its import reads the variable for good.
+            monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture(params=["disk", "device", "disk-callback", "device-callback"])

@@ -12,6 +12,8 @@ import pytest
 IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
 # How a missing compiler shows, in this process or in a child: in our build, and in torch.compile.
 NO_COMPILER = re.compile(r"No such file or directory: 'g\+\+'|No working C\+\+ compiler")
+# Recent releases of torch no longer have these.
+NO_TORCHSCRIPT = re.compile(r"AttributeError: module 'torch.jit' has no attribute '(trace|script)'")
 
 
 def _reaches_the_hub():
@@ -45,9 +47,11 @@ def require(*names):
 
 
 def judge(report):
-    """Turn a failure for want of a compiler into a skip, and under CI a skip for want of anything into a failure."""
+    """Turn a failure for want of a compiler or TorchScript into a skip, and under CI a missing tool into a failure."""
     if report.failed and not IN_CI and not has("g++") and NO_COMPILER.search(report.longreprtext + report.capstderr):
         report.outcome, report.longrepr = "skipped", (report.fspath, 0, "Skipped: needs g++")
+    elif report.failed and NO_TORCHSCRIPT.search(report.longreprtext):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, "Skipped: this torch has no TorchScript")
     elif report.skipped and IN_CI and isinstance(report.longrepr, tuple):
         reason = report.longrepr[2].removeprefix("Skipped: ")
         if any(name in reason and not has(name) for name in CHECKS):

@@ -193,6 +193,7 @@ def deepspeed():
         yield sys.modules["deepspeed"]
 
 
+@pytest.mark.needs("deepspeed")
 def test_init_deepspeed_process_group(deepspeed):
     environment = LightningEnvironment()
     compat.init_deepspeed_process_group(
@@ -202,6 +203,7 @@ def test_init_deepspeed_process_group(deepspeed):
     assert (args, options["distributed_port"]) == (("gloo",), environment.main_port)
 
 
+@pytest.mark.needs("deepspeed")
 def test_expire_deepspeed_config(deepspeed):
     strategy = DeepSpeedStrategy(config={})
     with mock.patch.object(strategy, "_format_config") as format_config:
@@ -212,6 +214,7 @@ def test_expire_deepspeed_config(deepspeed):
                 assert format_config.call_count == calls
 
 
+@pytest.mark.needs("deepspeed")
 def test_configure_deepspeed_checkpointing(deepspeed):
     strategy = DeepSpeedStrategy(config={"activation_checkpointing": {"cpu_checkpointing": True}})
     compat.configure_deepspeed_checkpointing(strategy)
