@@ -18,6 +18,8 @@ class Job:
     optimizer: str = "adamw"
     ranks: int = 1
     task: str = "fit"  # fit, lora or predict
+    base: str | None = None  # The format of the frozen matrices under LoRA.
+    new_tokens: int = 0  # To generate in a validation step after the fit's last step.
     lifecycle: bool = False  # Also validate, save and resume.
     warm_up: int = 4
     steps: int = 5

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.job import Job, Result
 from benchmarks.measure import disk_speeds, measure
 from benchmarks.peers import infinity
+from benchmarks.workloads import BASES
 
 GIB = 1 << 30
 Table = list[dict[str, object]]
@@ -105,6 +106,25 @@ class Suites:
             result = self._measure(system, job)
             table.append(_row("Fabric" if system == "fabric" else "Trainer", job, result, loss=result.loss))
         return table
+
+    def quantized(self) -> Table:
+        """LoRA on W over each quantized base, with the base on disk, beside the stock Trainer."""
+        table = []
+        for base in BASES:
+            job = replace(self._stock, task="lora", base=base, checkpointing=False, steps=3)
+            ours = replace(job, system="strategy", warm_up=4, options={"device_map": {"": "disk"}})
+            for name, each in ((f"{base}: stock", job), (f"{base}: ours", ours)):
+                result = self._measure(name, each)
+                table.append(_row(name, each, result, loss=result.loss))
+        return table
+
+    def generation(self) -> Table:
+        """`generate` of 64 tokens in a validation step of a fit."""
+        stock = replace(self._stock, new_tokens=64, checkpointing=False, steps=1)
+        ours = replace(stock, system="strategy", warm_up=4)
+        jobs = {"stock Trainer": stock} | {f"{size} GiB": replace(ours, budget=int(size * GIB)) for size in (3, 2, 1.5)}
+        results = {name: self._measure(name, job) for name, job in jobs.items()}
+        return [_row(name, jobs[name], result) | _phases(result) for name, result in results.items()]
 
     def predict(self) -> Table:
         """Inference from a safetensors file, which is dropped from the page cache before each batch."""

@@ -117,8 +117,12 @@ def make_trainer(job: Job, folder: Path, callbacks: list, **flags) -> L.Trainer:
 def run_lightning(job: Job, folder: Path, make_model, data: list) -> Result:
     clock, phases = Clock(job, folder), {}
     module, loader = workloads.Module(job, make_model), DataLoader(data, batch_size=None)
-    trainer = make_trainer(job, folder, [clock], max_epochs=1)
-    (trainer.predict if job.task == "predict" else trainer.fit)(module, loader)
+    trainer = make_trainer(job, folder, [clock], max_epochs=1, num_sanity_val_steps=0)
+    if job.new_tokens:
+        trainer.fit(module, loader, DataLoader(data[:2], batch_size=None))
+        phases |= module.phases
+    else:
+        (trainer.predict if job.task == "predict" else trainer.fit)(module, loader)
     result = replace(clock.result(), loss=float(module.loss), parameters=sum(p.numel() for p in module.parameters()))
     if job.lifecycle:
         few = DataLoader(data[:4], batch_size=None)

@@ -1,6 +1,9 @@
 """The models and data. All weights are random, so nothing is downloaded."""
 
+import math
+import time
 from contextlib import nullcontext
+from functools import partial
 
 import lightning as L
 import torch
@@ -18,6 +21,7 @@ DECODERS = {
     "decoder": (768, 2048, 12, 10, 8192),
     "toy": (64, 176, 4, 6, 256),
 }
+BASES = ("int8", "float8", "nf4", "bnb-4bit", "bnb-int8")
 
 
 class _RandomOnGpu(torch.utils._python_dispatch.TorchDispatchMode):
@@ -60,7 +64,35 @@ def build(job: Job, folder=None, **loading) -> nn.Module:
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+        if job.base:
+            quantize(model, job.base)
     return model.train(job.task != "predict")
+
+
+def quantize(model: nn.Module, base: str) -> None:
+    """Give the frozen matrices of a model's layers one of `BASES`."""
+    for path, layer in list(model.named_modules()):
+        if type(layer) is nn.Linear and ".layers." in path and not layer.weight.requires_grad:
+            model.set_submodule(path, _quantized(layer, base))
+
+
+def _quantized(layer: nn.Linear, base: str) -> nn.Linear:
+    if base.startswith("bnb"):
+        import bitsandbytes as bnb
+
+        kind = bnb.nn.LinearNF4 if base == "bnb-4bit" else partial(bnb.nn.Linear8bitLt, has_fp16_weights=False)
+        packed = kind(layer.in_features, layer.out_features, bias=False, device="meta")
+        packed.weight = type(packed.weight)(layer.weight.data, requires_grad=False, quant_type="nf4")
+        return packed.to("cpu")
+    from torchao import quantization
+
+    if base == "nf4":
+        blocks = math.gcd(256, layer.weight.numel() // 64)
+        layer.weight = nn.Parameter(quantization.to_nf4(layer.weight.data, 64, blocks), requires_grad=False)
+    else:
+        config = quantization.Int8WeightOnlyConfig if base == "int8" else quantization.Float8WeightOnlyConfig
+        quantization.quantize_(layer, config())
+    return layer
 
 
 def _decoder(hidden, intermediate, heads, layers, vocabulary):
@@ -103,6 +135,7 @@ class Module(L.LightningModule):
     def __init__(self, job: Job, make_model):
         super().__init__()
         self.job, self._make_model, self.model, self.loss = job, make_model, None, None
+        self.phases = {}
 
     def configure_model(self):
         if self.model is None:
@@ -115,7 +148,12 @@ class Module(L.LightningModule):
         return loss
 
     def validation_step(self, batch, index):
-        loss_of(self.model, batch)
+        if count := self.job.new_tokens:
+            start, lengths = time.perf_counter(), {"min_new_tokens": count, "max_new_tokens": count}
+            self.model.generate(batch[0][:, :16], use_cache=True, do_sample=False, pad_token_id=0, **lengths)
+            self.phases = {"generate": time.perf_counter() - start}
+        else:
+            loss_of(self.model, batch)
 
     def predict_step(self, batch, index):
         self.loss = self.model(batch[0]).logits.float().square().mean()

@@ -33,8 +33,8 @@ class LanguageModel(L.LightningModule):
         if self.model is None:
             self.model = self.load().train()
 
-    def load(self) -> torch.nn.Module:
-        return AutoModelForCausalLM.from_pretrained(self.hparams.name, dtype=torch.float32)
+    def load(self, **options: object) -> torch.nn.Module:
+        return AutoModelForCausalLM.from_pretrained(self.hparams.name, dtype=torch.float32, **options)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss

@@ -19,7 +19,7 @@ from lightning_offload.optim.hooks import StepHooks
 from lightning_offload.planning.optimizers import is_twin
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place
-from lightning_offload.runtime import dispatched, hooks
+from lightning_offload.runtime import dispatched, hooks, quantized
 from lightning_offload.runtime.access import Access
 from lightning_offload.runtime.placement import Progress
 from lightning_offload.runtime.settings import Settings
@@ -165,6 +165,7 @@ class Engine:
         for module in () if self.plan else model.modules():
             hooks.require_free(module)
         self._find_mapped_weights(model)
+        quantized.pack(model, self._devices[0], self.build)
         params = list(model.parameters())
         guess = [torch.optim.AdamW(params)] if optimizers is None and params else []
         self.follow(optimizers or guess)
@@ -173,7 +174,7 @@ class Engine:
         with suppress(BudgetError) if optimizers is None else nullcontext():
             self._controller.start(Job(model, training, autocasts, compact), provisional=optimizers is None)
         # `model.to(device)` would also move other tensors, such as metrics' states.
-        with plain_torch():
+        with plain_torch(), quantized.unregistered(model):
             planned = {*params, *model.buffers(), *(param.grad for param in params)}
             apply_to_tensors(model, lambda tensor: tensor if tensor in planned else tensor.to(self._devices[0]))
         self._discovery.close()

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_offload.activations.policy import Activations
+from lightning_offload.activations.unpacking import Unpacking, quantized_layers
 from lightning_offload.compat.torch import plain_torch, switch_function_mode
 from lightning_offload.optim.clipping import HeldGradientMath
 from lightning_offload.optim.pipeline import Pipeline
@@ -15,6 +16,7 @@ from lightning_offload.optim.step import Spill, Stepper
 from lightning_offload.planning import working
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import Place
+from lightning_offload.runtime import quantized
 from lightning_offload.runtime.access import Access
 from lightning_offload.runtime.blocks import Block
 from lightning_offload.runtime.cross_device import CrossDevice
@@ -48,7 +50,8 @@ class Executor:
         self._prefetchers = {device: Prefetcher(device) for device in self.devices.values()}
         self.activations = Activations(policy, host, self._prefetchers)
         self._router = Router(self._prefetchers, self.activations.run, self._give_up_guards)
-        self._hooks = Hooks(self._router, self.activations.run, self._before_block)
+        self._unpacking = Unpacking(self.activations, self._router, self._prefetchers)
+        self._hooks = Hooks(self._router, self._unpacking.run, self._before_block)
         self._cross_device = CrossDevice(self._router)
         self.placement = Placement(host, self.devices, self._router, progress)
         self._pipeline = Pipeline(host)
@@ -84,11 +87,13 @@ class Executor:
             self._host.buffers.clear()
             self._reserve(plan)
             self._reserve_for_update(plan, inputs)
-            self._tensors = list(inputs.layout.tensors.values())
+            tensors = inputs.layout.tensors.values()
+            self._tensors = [part for tensor in tensors for part in quantized.parts_or_whole(tensor)]
+            self.activations.recorder.quantized_parts = set(map(id, self._tensors)) - set(map(id, tensors))
             self.activations.follow(self._tensors)
             self._borrowed = mapped.borrowed_files(leaf for each in self._tensors for leaf in leaves(each))
         self.activations.allowance = allowance
-        needed = self.is_active or observe or not self.activations.is_idle()
+        needed = self.is_active or observe or not self._unpacking.is_idle(self._blocks.values())
         self._hooks.intercept(list(self._blocks.values()) if needed else [])
         switch_function_mode(self._cross_device, self.is_active and "cpu" not in self.devices)
 
@@ -102,11 +107,10 @@ class Executor:
                 block = Block(each.name, each.module, self.devices[place])
             block.owners = list(dict.fromkeys(member.module for member in each.members))
             block.encloses = any(inner in modules for inner in each.module.modules() if inner is not each.module)
-            tensors = [layout.tensors[key] for key in each.keys]
-            block.groups = list(dict.fromkeys(slots[tensor].group for tensor in tensors if tensor in slots))
-            block.has_loose = any(
-                plan.homes[key].weight != place and layout.tensors[key] not in slots for key in each.keys
-            )
+            tensors = [(key, part) for key in each.keys for part in quantized.parts_or_whole(layout.tensors[key])]
+            block.groups = list(dict.fromkeys(slots[tensor].group for _, tensor in tensors if tensor in slots))
+            block.has_loose = any(plan.homes[key].weight != place and tensor not in slots for key, tensor in tensors)
+            block.quantized_layers = quantized_layers(block)
             blocks[each.module] = block
         self._blocks = blocks
         self._router.blocks = {group: block for block in reversed(blocks.values()) for group in block.groups}

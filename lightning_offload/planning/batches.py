@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_offload.compat import bitsandbytes
 from lightning_offload.compat.torch import tree_leaves, tree_map_only
 
 
 def twin_of(model: nn.Module) -> nn.Module:
     """Return a copy that shares the model's tensors, on which a trace may leave what it likes."""
     attributes = (value for module in model.modules() for value in vars(module).values())
-    tensors = (each for each in chain(model.parameters(), model.buffers(), attributes) if isinstance(each, Tensor))
+    held = chain(model.parameters(), model.buffers(), attributes)
+    shared = (each for each in held if isinstance(each, Tensor) or bitsandbytes.is_state(each))
     try:
-        return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+        return copy.deepcopy(model, {id(each): each for each in shared})
     except Exception as error:  # Any attribute may refuse, with any type of error.
         raise ValueError(
             f"The model can't be traced, since it can't be copied: {error}. "

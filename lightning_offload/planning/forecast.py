@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lightning_offload.planning import tuning
 from lightning_offload.planning.activations import Estimate
-from lightning_offload.planning.budgets import enough_for, margin
+from lightning_offload.planning.budgets import enough_for, logits_room, margin
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place, format_budget, format_size
 from lightning_offload.planning.work import Work
@@ -145,12 +144,10 @@ class Problem:
         return largest
 
     def _chunks(self) -> int | None:
-        """Return what the logits take in chunks, or None if they run whole. They may take a quarter of the room."""
-        limit = min(self.budgets[place] - self.base[place] for place in self.runs_on.values()) // 4
-        if self.head_weight is None or self.batch.logits <= limit:
-            return None
-        chunk = (8 if "cpu" in self.runs_on.values() else 32) * tuning.CHUNK
-        return self.head_weight + max(0, min(limit // 2, chunk))
+        """Return what the logits take in chunks, or None if they run whole."""
+        room = min(self.budgets[place] - self.base[place] for place in self.runs_on.values())
+        limit, chunk = logits_room(room, on_cpu="cpu" in self.runs_on.values())
+        return None if self.head_weight is None or self.batch.logits <= limit else self.head_weight + chunk
 
     def _unavoidable(self) -> Counter[Place]:
         """The logits are gone when the blocks' temporaries peak."""

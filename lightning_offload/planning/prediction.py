@@ -29,15 +29,16 @@ CONTEXT = 768 * MIB
 
 
 class Run(NamedTuple):
-    """What is to be trained, and how. `packed` has the keys of the weights that only count as quantized."""
+    """What is to be trained, and how."""
 
     layout: Layout
     costs: Mapping[str, Cost]
     optimizers: Sequence[Optimizer]
     devices: Sequence[int]
     autocast: torch.dtype | None
-    packed: set[str]
+    packed: set[str]  # The keys of the weights that only count as quantized.
     accumulate: int
+    opaque: frozenset[str] = frozenset()  # The packed weights whose blocks can't be replayed.
 
 
 def machine_budgets(memory: int, devices: Sequence[int], given: Sizes) -> Sizes:
@@ -75,7 +76,13 @@ def trace(run: Run, real: Layout, step: Callable[[], Tensor]) -> Estimate:
         remedy = "Check that the model takes this batch, or leave it out and give the size of the activations instead."
         raise TraceError(f"{error} {remedy}") from error.__cause__
     # A quantized weight is unpacked for each use, and no copy of it is kept.
-    return replace(batch, casts={key: size for key, size in batch.casts.items() if key not in _quantized(run)})
+    quantized = _quantized(run)
+    casts = {key: size for key, size in batch.casts.items() if key not in quantized}
+    opaque = run.opaque | {key for key in quantized if type(run.layout.tensors[key]).__name__ == "NF4Tensor"}
+    refused = {name for key in opaque for name in run.layout.users[key]}
+    return replace(
+        batch, casts=casts, inputs={name: size for name, size in batch.inputs.items() if name not in refused}
+    )
 
 
 def _quantized(run: Run) -> set[str]:

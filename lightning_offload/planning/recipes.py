@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_offload.compat import bitsandbytes
 from lightning_offload.planning.blocks import Layout
-from lightning_offload.planning.costs import Cost
+from lightning_offload.planning.costs import Cost, tensor_bytes
 from lightning_offload.planning.work import Work
 
 # torchao and bitsandbytes keep the state of a smaller tensor in float32.
@@ -103,6 +104,23 @@ def quantized_costs(layout: Layout, costs: Mapping[str, Cost], name: str, spared
             f"quantize={name!r} applies to frozen linear layers, and the model has none. Add LoRA, or plan inference."
         )
     return packed
+
+
+def make_traceable(twin: nn.Module) -> dict[str, Cost]:
+    """Turn the layers of bitsandbytes in a copy of a model into plain ones, and return the costs that they had."""
+    costs = {}
+    dtype = next((each.dtype for each in twin.parameters() if each.is_floating_point()), torch.float32)
+    for name, layer in twin.named_modules():
+        if isinstance(layer, nn.Linear) and bitsandbytes.is_packed(layer.weight):
+            costs[f"{name}.weight".removeprefix(".")] = Cost(tensor_bytes(layer.weight), 0, 0)
+            plain = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
+            layer.__class__, layer.weight = nn.Linear, nn.Parameter(plain, requires_grad=False)
+    return costs
+
+
+def is_opaque(name: str | None) -> bool:
+    """Tell whether a format computes in an `autograd.Function`, so that its blocks can't be replayed."""
+    return str(name).lower() in ("nf4", "bnb-4bit", "bnb-int8")
 
 
 def update_work(optimizers: Sequence[Optimizer]) -> Work:

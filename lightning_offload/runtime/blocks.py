@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from lightning_offload.compat.torch import buffers_of, parameters_of
-from lightning_offload.runtime import guards
+from lightning_offload.runtime import guards, quantized
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.param_group import ParamGroup, Slot
 from lightning_offload.runtime.weights import MappedPages
@@ -22,7 +22,8 @@ class Block:
     owners: list[nn.Module] = field(default_factory=list)  # The modules that have its tensors.
     encloses: bool = False  # Whether other blocks run inside it.
     groups: list[ParamGroup] = field(default_factory=list)
-    has_loose: bool = False  # Whether any offloaded tensor is in no group: a buffer, or a quantized weight.
+    has_loose: bool = False  # Whether any offloaded tensor is in no group, such as a buffer.
+    quantized_layers: list[nn.Module] = field(default_factory=list)  # Those among the owners, unless compiled.
     is_compiled: bool = False  # In whole or in part.
 
     def __post_init__(self) -> None:
@@ -36,5 +37,6 @@ class Block:
         """Yield the tensors that are in no group. They are looked up each time, since the user may replace them."""
         for owner in self.owners:
             for tensor in (*parameters_of(owner).values(), *buffers_of(owner).values()):
-                if tensor is not None and not isinstance(guards.owner_of(tensor), Slot):
-                    yield tensor
+                for part in () if tensor is None else quantized.parts_or_whole(tensor):
+                    if not isinstance(guards.owner_of(part), Slot):
+                        yield part

@@ -1,6 +1,7 @@
 """The plain way to compute with a host tensor on a device: its module's attribute is a copy during the forward.
 
-It serves all that guards don't: buffers, tensors with kernels of their own, and weights in compiled code.
+It serves all that guards don't: buffers, tensors with kernels of their own, and weights in compiled code. The copy of a
+quantized weight is made of stand-ins: see Note [Parts].
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_offload.compat import bitsandbytes
 from lightning_offload.compat.torch import buffers_of, internal, parameters_of, plain_torch, version
-from lightning_offload.runtime import guards, stand_ins
+from lightning_offload.runtime import guards, quantized, stand_ins
 from lightning_offload.runtime.param_group import Slot
 from lightning_offload.runtime.router import Router, Scope
 from lightning_offload.shadow import shadow
@@ -26,7 +28,14 @@ def hide_behind_copies(owners: Sequence[nn.Module], router: Router, scope: Scope
         for name, param in parameters_of(owner).items():
             if param is None or (guards.is_guarded(param) and not scope.hides_weights):
                 continue
-            if _is_hosted(param) and name not in vars(owner):
+            if name in vars(owner) or not _is_hosted(param):
+                continue
+            if quantized.parts(param):
+                # Those of bitsandbytes' own layers are lent call by call, so that backward doesn't hold them.
+                if scope.hides_weights or not bitsandbytes.has_own_forward(owner):
+                    copy = stack.enter_context(_quantized_copy(param, router, scope))
+                    stack.enter_context(quantized.computing_with(owner, name, copy))
+            else:
                 if param not in copies:
                     copies[param] = stack.enter_context(_parameter_copy(param, router, scope))
                 if isinstance(owner, torch.jit.ScriptModule):  # Its code reads the registry alone.
@@ -64,7 +73,30 @@ def _parameter_copy(param: Tensor, router: Router, scope: Scope) -> Iterator[Ten
         yield copy
 
 
+@contextmanager
+def _quantized_copy(weight: Tensor, router: Router, scope: Scope) -> Iterator[Tensor]:
+    device, uses = scope.block.device.device, []
+
+    def bring(part: Tensor) -> Tensor:
+        if (slot := _slot_of(part, scope)) is None:  # The user has replaced it since the last plan.
+            return Tensor.to(part, device)
+        uses.append(router.use(scope, slot))
+        return uses[-1].tensor
+
+    with plain_torch():
+        copy = quantized.copy_of(weight, device, bring)
+        count = version(copy)
+    try:
+        yield copy
+    finally:
+        with internal():
+            for use in uses if version(copy) != count else ():  # A wrapper's kernels don't count their parts' edits.
+                use.is_exposed = True
+
+
 def _slot_of(param: Tensor, scope: Scope) -> Slot | None:
+    if isinstance(owner := guards.owner_of(param), Slot) and owner.group in scope.block.groups:
+        return owner
     return next((slot for group in scope.block.groups for slot in group.slots if slot.param is param), None)
 
 

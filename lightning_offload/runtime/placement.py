@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_offload.compat.torch import tree_leaves
+from lightning_offload.compat import bitsandbytes
+from lightning_offload.compat.torch import parameters_of, tree_leaves
 from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost
 from lightning_offload.planning.optimizers import Traits, traits_of
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import Place
-from lightning_offload.runtime import guards
+from lightning_offload.runtime import guards, quantized
 from lightning_offload.runtime.access import Watcher
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.gradients import GradientState
@@ -55,6 +56,13 @@ class _Part(NamedTuple):
     in_group: bool
 
 
+class _Member(NamedTuple):
+    """A tensor of a group: a parameter, or a part of a quantized one."""
+
+    key: str
+    tensor: Tensor
+
+
 class Placement:
     """Owns the parameter groups. Call it under `plain_torch()`, with no update or transfer on its way."""
 
@@ -64,6 +72,7 @@ class Placement:
         self.slots: dict[Tensor, Slot] = {}
         self.uses_guards = guards.work()
         self._on_disk: list[Tensor] = []
+        self._layers: set[nn.Module] = set()
         self._is_first = True
 
     def resident(self, layout: Layout, optimizers: Sequence[Optimizer]) -> Counter[Place]:
@@ -113,15 +122,19 @@ class Placement:
     def apply(self, plan: Plan, what: Inputs, counters: bool = False) -> None:
         tensors = what.layout.tensors
         _require_values(tensors)
+        self._layers = {member.module for block in what.layout.blocks for member in block.members}
+        for layer in self._layers:
+            bitsandbytes.drop_alias(layer)
         if plan.offloads:
-            mapped.borrow(leaf.untyped_storage() for tensor in tensors.values() for leaf in leaves(tensor))
-        wanted = {tuple(id(tensors[key]) for key in keys): keys for keys in _cut_groups(plan, what)}
+            mapped.borrow(
+                leaf.untyped_storage() for part in self._parts(what.layout, (), ()) for leaf in leaves(part.tensor)
+            )
+        wanted = {tuple(id(each.tensor) for each in members): members for members in _cut_groups(plan, what)}
         self._close([group for group in self.groups if not self._stays(group, wanted, plan, what)])
-        moves = [(keys, plan.homes[keys[0]].weight) for keys in wanted.values()]
-        grouped = {key for keys in wanted.values() for key in keys}
+        grouped = {identity for identities in wanted for identity in identities}
         work: list[tuple[Place, int, Callable[[], object]]] = [
-            (home, sum(what.costs[key].total for key in keys), partial(self._place_group, keys, plan, what))
-            for keys, home in moves
+            (plan.homes[members[0].key].weight, _size(members, what), partial(self._place_group, members, plan, what))
+            for members in wanted.values()
         ]
         work += self._loose_moves(plan, what, grouped)
         # A gradient must be on its parameter's device at all times, so it is set aside while both move.
@@ -136,6 +149,13 @@ class Placement:
         finally:
             for param, grad in grads.items():
                 param.grad = grad.to(param.device)
+            for tensor in crossing:
+                quantized.follow_parts(tensor)
+            # A layer that runs on copies needs no alias, and with one its weight couldn't be prefetched.
+            for layer in self._layers:
+                slot = self.slots.get(parameters_of(layer).get("weight"))
+                if slot is None or slot.group.device.streams is None:
+                    bitsandbytes.restore_alias(layer)
         for optimizer in what.optimizers if crossing or counters else ():
             self._move_counters(optimizer)
         self.adopt_state(what)
@@ -153,32 +173,33 @@ class Placement:
 
     def apply_to_state(self, plan: Plan, what: Inputs) -> None:
         """Bring home the state that an unknown optimizer has just made."""
-        grouped = {key for key, tensor in what.layout.tensors.items() if tensor in self.slots}
+        grouped = set(map(id, self.slots))
         self._run(self._loose_moves(plan, what, grouped, kinds=("state",)))
 
-    def _stays(self, group: ParamGroup, wanted: Mapping[Any, list[str]], plan: Plan, what: Inputs) -> bool:
+    def _stays(self, group: ParamGroup, wanted: Mapping[Any, list[_Member]], plan: Plan, what: Inputs) -> bool:
         for slot in group.slots:
             slot.examine()
-        keys = wanted.get(tuple(map(id, group.params)))
+        members = wanted.get(tuple(map(id, group.params)))
         return (
-            keys is not None
+            members is not None
             and all(slot.is_regular for slot in group.slots)
-            and group.device is self._runs(keys, plan, what)
+            and group.device is self._runs(members[0].key, plan, what)
         )
 
-    def _runs(self, keys: list[str], plan: Plan, what: Inputs) -> Device:
-        return self._devices[plan.runs_on[what.layout.users[keys[0]][0]]]
+    def _runs(self, key: str, plan: Plan, what: Inputs) -> Device:
+        return self._devices[plan.runs_on[what.layout.users[key][0]]]
 
-    def _place_group(self, keys: list[str], plan: Plan, what: Inputs) -> bool:
-        params, homes = [what.layout.tensors[key] for key in keys], plan.homes[keys[0]]
+    def _place_group(self, members: list[_Member], plan: Plan, what: Inputs) -> bool:
+        params, key = [each.tensor for each in members], members[0].key
+        homes = plan.homes[key]
         if is_new := params[0] not in self.slots:
-            group = ParamGroup(params, homes, self._runs(keys, plan, what), self._router)
+            group = ParamGroup(params, homes, self._runs(key, plan, what), self._router)
             self.groups.append(group)
             self.slots |= {slot.param: slot for slot in group.slots}
         group = self.slots[params[0]].group
         trains = what.training and params[0].requires_grad
         # Moving a model to an accelerator parts it from earlier aliases under the stock Trainer too.
-        group.place(homes, trains, keys[0] in what.compact, self._is_first and group.device.streams is not None)
+        group.place(homes, trains, key in what.compact, self._is_first and group.device.streams is not None)
         if is_new and self.uses_guards:
             group.set_guards(True)
         return is_new
@@ -196,7 +217,7 @@ class Placement:
             group.state.keep_only(set(map(id, what.streamed)))
 
     def _loose_moves(
-        self, plan: Plan, what: Inputs, grouped: Container[str], kinds: Container[str] = ("weight", "grad", "state")
+        self, plan: Plan, what: Inputs, grouped: Container[int], kinds: Container[str] = ("weight", "grad", "state")
     ) -> list[tuple[Place, int, Callable[[], Any]]]:
         moves: list[tuple[Place, int, Callable[[], Any]]] = []
         for part in self._parts(what.layout, what.optimizers, grouped, what.streamed):
@@ -217,18 +238,19 @@ class Placement:
         return moves
 
     def _parts(
-        self, layout: Layout, optimizers: Sequence[Optimizer], grouped: Container[str], streamed: Container[Any] = ()
+        self, layout: Layout, optimizers: Sequence[Optimizer], grouped: Container[int], streamed: Container[Any] = ()
     ) -> Iterator[_Part]:
         for key, tensor in layout.tensors.items():
-            yield _Part(key, "weight", tensor, key in grouped)
+            for each in quantized.parts_or_whole(tensor):
+                yield _Part(key, "weight", each, id(each) in grouped)
             slot = self.slots.get(tensor)
             held = slot is not None and slot.group.gradients.state(slot.index) is GradientState.HELD
             if isinstance(tensor, nn.Parameter) and not held and tensor.is_leaf and tensor.grad is not None:
-                yield _Part(key, "grad", tensor.grad, key in grouped)
+                yield _Part(key, "grad", tensor.grad, id(tensor) in grouped)
             for optimizer in optimizers:
                 for value in tree_leaves(optimizer.state.get(tensor)):
                     if isinstance(value, Tensor) and value.dim():
-                        yield _Part(key, "state", value, key in grouped and optimizer in streamed)
+                        yield _Part(key, "state", value, id(tensor) in grouped and optimizer in streamed)
 
     def _device(self, place: Place) -> torch.device:
         return self._devices[place].device if isinstance(place, int) else CPU
@@ -295,32 +317,37 @@ class Placement:
 
     def close(self) -> None:
         self._unguard_loose()
-        self._close(self.groups)
+        try:
+            self._close(self.groups)
+        finally:
+            while self._layers:
+                bitsandbytes.restore_alias(self._layers.pop())
 
 
-def _cut_groups(plan: Plan, what: Inputs) -> Iterable[list[str]]:
-    groups = defaultdict(list)
+def _cut_groups(plan: Plan, what: Inputs) -> Iterable[list[_Member]]:
+    groups, seen = defaultdict(list), set()
     for key, param in what.layout.tensors.items() if plan.offloads else ():
         homes, users = plan.homes[key], what.layout.users[key]
-        if isinstance(homes.weight, int) or not _is_regular(param):
+        if isinstance(homes.weight, int) or not isinstance(param, nn.Parameter):
             continue
         # On the CPU a small tensor in RAM is best left to torch.
-        if plan.runs_on[users[0]] != "cpu" or param.nbytes >= tuning.SMALL or "disk" in homes:
-            kind = param.dtype, param.requires_grad, key in what.cast, key in plan.small
-            groups[tuple(users), homes, kind].append(key)
+        if plan.runs_on[users[0]] == "cpu" and what.costs[key].weight < tuning.SMALL and "disk" not in homes:
+            continue
+        for tensor in quantized.parts_or_whole(param):
+            # Quantized weights may share a table, and a scalar parameter may meet tensors of any device.
+            if id(tensor) not in seen and _is_regular(tensor) and (tensor.dim() or tensor is not param):
+                seen.add(id(tensor))
+                kind = tensor.dtype, tensor.requires_grad, key in what.cast, key in plan.small
+                groups[tuple(users), homes, kind].append(_Member(key, tensor))
     return groups.values()
 
 
+def _size(members: list[_Member], what: Inputs) -> int:
+    return sum(tensor.nbytes + what.costs[key].grad + what.costs[key].state for key, tensor in members)
+
+
 def _is_regular(param: Tensor) -> bool:
-    return (
-        isinstance(param, nn.Parameter)
-        and has_storage(param)
-        and param.is_leaf
-        and not param.is_complex()
-        and param.dim() > 0
-        and param.numel() > 0
-        and is_dense(param)
-    )
+    return has_storage(param) and param.is_leaf and not param.is_complex() and param.numel() > 0 and is_dense(param)
 
 
 def _is_off_home(leaf: Tensor, part: _Part, home: Place) -> bool:

@@ -55,8 +55,9 @@ def test_finetune_explains_bad_input(example, tiny_model, flags, message):
         example("finetune.py", "--model", tiny_model, *ROOMY, *flags)
 
 
-def test_lora_saves_and_restores_the_adapters_alone(example, tiny_model):
-    before, after = numbers(example("lora.py", "--model", tiny_model, "--steps", 6), "Validation perplexity")
+@pytest.mark.parametrize("base", [[], *(["--quantize", name] for name in ("bnb-4bit", "bnb-int8", "float8"))], ids=str)
+def test_lora_saves_and_restores_the_adapters_alone(example, tiny_model, base):
+    before, after = numbers(example("lora.py", "--model", tiny_model, "--steps", 6, *base), "Validation perplexity")
     assert after < before
     keys = torch.load("adapters.ckpt")["state_dict"]
     assert keys and all("lora_" in key for key in keys)
