@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_offload.compat import bitsandbytes
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost, tensor_bytes
+from lightning_offload.planning.optimizers import Traits, declare
 from lightning_offload.planning.work import Work
 
 # torchao and bitsandbytes keep the state of a smaller tensor in float32.
@@ -28,6 +29,14 @@ class SizedOptimizer(Optimizer):
         self.state_bytes = state_bytes
         for param in self.param_groups[0]["params"]:
             self.state[param]["all"] = torch.empty(state_bytes(param), dtype=torch.uint8, device="meta")
+
+
+class SizedElementwise(SizedOptimizer):
+    """The same, for one whose tensors may be cut anywhere."""
+
+
+declare(SizedOptimizer, Traits())
+declare(SizedElementwise, Traits(elementwise=True))
 
 
 def _moments(count: int) -> Callable[[Tensor], int]:
@@ -59,8 +68,6 @@ def _muon(param: Tensor) -> int:
 _SIZED = {
     "muon": _muon,
     "lamb": _moments(2),
-    "lion": _moments(1),
-    "schedulefree": _moments(2),
     "adamw-8bit": _quantized_moments(2, 8, 256),
     "adamw-fp8": _quantized_moments(2, 8, 256),
     "adamw-4bit": _quantized_moments(2, 4, 128),
@@ -74,6 +81,8 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer] | None] = {
     "rmsprop": torch.optim.RMSprop,
     "sgd": torch.optim.SGD,
     "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
+    "lion": partial(SizedElementwise, state_bytes=_moments(1)),
+    "schedulefree": partial(SizedElementwise, state_bytes=_moments(2)),
     **{name: partial(SizedOptimizer, state_bytes=size) for name, size in _SIZED.items()},
     "none": None,
 }

@@ -7,6 +7,7 @@ from torch import nn
 from lightning_offload import plan
 from lightning_offload.integrations.deepspeed.algorithms import Lamb, Lion
 from lightning_offload.planning.costs import tensor_bytes
+from lightning_offload.planning.optimizers import traits_of
 from lightning_offload.planning.recipes import OPTIMIZERS, QUANTIZATIONS, update_work
 
 REAL_OPTIMIZERS = [
@@ -36,6 +37,7 @@ def test_optimizer_state(name, package, kind):
         for each in (optimizer, OPTIMIZERS[name])
     )
     assert named == pytest.approx(real, rel=0.01)
+    assert traits_of(OPTIMIZERS[name](model.parameters())).elementwise == traits_of(optimizer).elementwise
 
 
 def torchao_weight(name, layer):
