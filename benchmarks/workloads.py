@@ -9,6 +9,7 @@ import lightning as L
 import torch
 from torch import nn
 
+from benchmarks import optimizers
 from benchmarks.job import Job
 
 # hidden, intermediate, heads, layers, vocabulary
@@ -128,6 +129,8 @@ def make_optimizer(job: Job, params, fused: bool):
     params = [param for param in params if param.requires_grad]
     if job.optimizer == "sgd":
         return torch.optim.SGD(params, lr=1e-3, momentum=0.9, fused=fused or None)
+    if job.optimizer != "adamw":
+        return optimizers.build(job.optimizer, params)
     return torch.optim.AdamW(params, lr=1e-4, weight_decay=0.01, fused=fused or None)
 
 

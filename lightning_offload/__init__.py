@@ -10,6 +10,7 @@ from lightning_offload.integrations.trainer.monitor import OffloadMonitor
 from lightning_offload.integrations.trainer.precision import OffloadPrecision
 from lightning_offload.integrations.trainer.strategy import OffloadStrategy
 from lightning_offload.planning.dry_run import plan
+from lightning_offload.planning.optimizers import register_optimizer
 from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import BudgetError
 from lightning_offload.scaler import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
@@ -34,6 +35,7 @@ __all__ = [
     "OffloadStrategy",
     "Plan",
     "plan",
+    "register_optimizer",
 ]
 
 

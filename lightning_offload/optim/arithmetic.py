@@ -73,7 +73,7 @@ class _Call:
         return self._loaded[-1][1]
 
     def _shaped(self, values: Tensor, source: Source) -> Tensor:
-        if self._update.traits.elementwise:
+        if self._piece.is_flat:
             return values.detach()
         if not isinstance(source, Extent):
             return values.as_strided(source.shape, source.stride()).detach()
@@ -85,7 +85,8 @@ class _Call:
             value, device = entry.value, self._space.device
             return value.to(device, non_blocking=device != CPU) if isinstance(value, Tensor) else value
         if isinstance(entry, Wrapped):
-            return entry.wrap({inner: self._entry(inner, each) for inner, each in entry.inner.items()})
+            inner = {inner: self._entry(inner, each) for inner, each in entry.inner.items()}
+            return entry.wrap(inner, len(self._weights) if self._piece.is_flat else 0)
         if not is_counter(entry):
             return self._shaped(self._load(self._piece.elements(self.part, entry)), entry)
         # Each piece starts from the counters as they were before the step, so only the last gets the real ones.

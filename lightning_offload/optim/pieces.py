@@ -1,5 +1,6 @@
 """What an update consists of, and how it is cut into the pieces that are read, stepped and written one by one."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +14,10 @@ from torch.optim import Optimizer
 from lightning_offload.planning import working
 from lightning_offload.planning.optimizers import Traits
 from lightning_offload.runtime.gradient_store import Edit
-from lightning_offload.runtime.optimizer_state import Entry, OwnExtent, Source, sources_of
+from lightning_offload.runtime.optimizer_state import Entry, OwnExtent, Source, is_counter, sources_of
 from lightning_offload.runtime.param_group import ParamGroup, Slot
 from lightning_offload.storage.disk import Job, Transfer
-from lightning_offload.storage.extent import Extent
+from lightning_offload.storage.extent import Cell, Extent
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.system import PAGE, round_up
 from lightning_offload.storage.tensors import flat
@@ -72,6 +73,7 @@ class Piece:
     stop: int
     parts: list[Part]
     extents: set[Extent]  # Those on disk.
+    blocks: tuple[int, int] | None = None  # The elements that are stepped, if they are some blocks of one tensor.
     follows: "Piece | None" = None  # It shares a page with this one, which must be written before it is read.
     nbytes: int = 0  # Of the buffers that it needs.
     is_written: bool = False
@@ -83,33 +85,44 @@ class Piece:
     def ready(self) -> bool:
         return all(job.done() for job in self.jobs)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the optimizer gets runs of elements, and not tensors in their own shapes."""
+        return self.update.traits.elementwise or self.blocks is not None
+
     def span(self, part: Part) -> tuple[int, int]:
-        return max(part.slot.cell.start, self.start), min(part.slot.cell.stop, self.stop)
+        return self.blocks or (max(part.slot.cell.start, self.start), min(part.slot.cell.stop, self.stop))
 
-    def length(self, extent: Extent) -> int:
-        return len(extent.flat) if isinstance(extent, OwnExtent) else self.stop - self.start
+    def bounds(self, part: Part, source: Source) -> tuple[int, int]:
+        """Return which of the elements of `source` a parameter has in this piece."""
+        (low, high), cell = self.span(part), part.slot.cell
+        if isinstance(source, Extent) and not isinstance(source, OwnExtent):
+            return low, high
+        if not self.is_flat:
+            return 0, _length(source)
+        step = _elements_per_value(source, cell, self.update.traits.block)
+        return (low - cell.start) // step, math.ceil((high - cell.start) / step)
 
-    def size(self, part: Part, source: Source) -> int:
-        """Count the `elements`."""
-        low, high = self.span(part)
-        if isinstance(source, OwnExtent):
-            return len(source.flat)
-        return high - low if isinstance(source, Extent) or self.update.traits.elementwise else source.numel()
+    def window(self, extent: Extent) -> tuple[int, int]:
+        """Return the elements that go to and from the disk."""
+        if not isinstance(extent, OwnExtent):
+            return self.start, self.stop
+        return self.bounds(self.parts[0], extent) if self.is_flat else (0, len(extent.flat))
 
     def add_buffer(self, host: Host, extent: Extent) -> None:
-        start = 0 if isinstance(extent, OwnExtent) else self.start * extent.dtype.itemsize
-        self.buffers[extent] = Transfer(host.buffers.take(self.length(extent), extent.dtype), extent.region, start)
+        start, stop = self.window(extent)
+        buffer = host.buffers.take(stop - start, extent.dtype)
+        self.buffers[extent] = Transfer(buffer, extent.region, start * extent.dtype.itemsize)
 
     def elements(self, part: Part, source: Source) -> Tensor:
         """Return, flat and on the host, what a parameter has of `source` in this piece."""
-        low, high = self.span(part)
+        low, high = self.bounds(part, source)
         if not isinstance(source, Extent):
-            first = part.slot.cell.start
-            return flat(source)[low - first : high - first] if self.update.traits.elementwise else flat(source)
-        transfer = self.buffers.get(source)
-        if isinstance(source, OwnExtent):
-            return source.flat if transfer is None else transfer.buffer
-        return source.flat[low:high] if transfer is None else transfer.buffer[low - self.start : high - self.start]
+            return flat(source)[low:high]
+        if (transfer := self.buffers.get(source)) is None:
+            return source.flat[low:high]
+        start = transfer.start // source.dtype.itemsize
+        return transfer.buffer[low - start : high - start]
 
     def to_read(self) -> list[Transfer]:
         """The copy in 16 bits is only written, so it is read just for what the piece leaves as it is."""
@@ -132,39 +145,73 @@ def piece_length(update: Update, host: Host) -> int:
 
 
 def cut(update: Update, host: Host) -> list[Piece]:
-    pieces: list[Piece] = []
-    end = update.group.cells[-1].stop
-    for parts, spans in (_across if update.traits.elementwise else _between)(update, piece_length(update, host)):
-        low = min(part.slot.cell.start for part in parts) // PAGE * PAGE
-        high = min(round_up(max(part.slot.cell.stop for part in parts), PAGE), end)
-        extents = {extent for extent in update.extents(parts) if extent.region.home == "disk"}
-        for start, stop in spans or [(low, high)]:
-            piece = Piece(update, max(start, low), min(stop, high), parts, extents)
-            if pieces and pieces[-1].stop > piece.start and not all(isinstance(each, OwnExtent) for each in extents):
-                piece.follows = pieces[-1]
-            sizes = (host.buffers.size_for(piece.length(each) * each.dtype.itemsize) for each in extents)
+    pieces = list((_across if update.traits.elementwise else _between)(update, piece_length(update, host)))
+    for before, piece in zip([None, *pieces], pieces, strict=False):
+        if before and before.stop > piece.start and not all(isinstance(each, OwnExtent) for each in piece.extents):
+            piece.follows = before
+        for extent in piece.extents:
+            start, stop = piece.window(extent)
             # Small buffers count for more than they take, or thousands would be in flight at once.
-            piece.nbytes = sum(max(size, host.chunk // 2) for size in sizes)
-            pieces.append(piece)
+            piece.nbytes += max(host.buffers.size_for((stop - start) * extent.dtype.itemsize), host.chunk // 2)
     return pieces
 
 
-def _across(update: Update, length: int) -> Iterator[tuple[list[Part], list[tuple[int, int]]]]:
-    """Cut at every multiple of `length`. Yield runs of pieces with the same parts: most lie within one tensor."""
+def _across(update: Update, length: int) -> Iterator[Piece]:
+    """Cut at every multiple of `length`."""
     by_piece: dict[int, list[Part]] = defaultdict(list)
     for part in update.parts:
         for number in range(part.slot.cell.start // length, (part.slot.cell.stop - 1) // length + 1):
             by_piece[number].append(part)
-    for parts, run in groupby(sorted(by_piece), by_piece.__getitem__):
-        yield parts, [(number * length, (number + 1) * length) for number in run]
+    for parts, run in groupby(sorted(by_piece), by_piece.__getitem__):  # Most lie within one large tensor.
+        whole = _around(update, parts)
+        for number in run:
+            yield Piece(
+                update, max(number * length, whole.start), min((number + 1) * length, whole.stop), parts, whole.extents
+            )
 
 
-def _between(update: Update, length: int) -> Iterator[tuple[list[Part], list[tuple[int, int]]]]:
-    """Cut only between tensors. Those that fit in `length` together share a piece."""
-    parts: list[Part] = []
+def _between(update: Update, length: int) -> Iterator[Piece]:
+    """Cut between tensors, and between blocks where there are any. Tensors that fit in `length` share a piece."""
+    runs: list[list[Part]] = []
     for part in sorted(update.parts, key=lambda part: part.slot.index):
-        if parts and part.slot.cell.stop - parts[0].slot.cell.start > length:
-            yield parts, []
-            parts = []
-        parts.append(part)
-    yield parts, []
+        if runs and part.slot.cell.stop - runs[-1][0].slot.cell.start <= length:
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    for parts in runs:
+        whole, cell, block = _around(update, parts), parts[0].slot.cell, update.traits.block
+        if len(parts) > 1 or not _has_blocks(parts[0], block):
+            yield whole
+            continue
+        # On disk, the arrays with a value for each block have to be cut between pages too.
+        unit = block * PAGE // 4 if any(isinstance(each, OwnExtent) for each in whole.extents) else block
+        step = max(unit, length // unit * unit)
+        for low in range(cell.start, cell.stop, step):
+            high = min(low + step, cell.stop)
+            yield Piece(
+                update, low // PAGE * PAGE, min(round_up(high, PAGE), whole.stop), parts, whole.extents, (low, high)
+            )
+
+
+def _around(update: Update, parts: list[Part]) -> Piece:
+    start = min(part.slot.cell.start for part in parts) // PAGE * PAGE
+    stop = min(round_up(max(part.slot.cell.stop for part in parts), PAGE), update.group.cells[-1].stop)
+    return Piece(update, start, stop, parts, {each for each in update.extents(parts) if each.region.home == "disk"})
+
+
+def _has_blocks(part: Part, block: int) -> bool:
+    """Tell whether the state is as `Traits.block` says. That from a checkpoint of another version may not be."""
+    if not block or part.is_first or not part.slot.param.is_contiguous():
+        return False
+    arrays = (each for each in sources_of(part.state.values()) if not is_counter(each))
+    return all(_elements_per_value(each, part.slot.cell, block) for each in arrays)
+
+
+def _elements_per_value(source: Source, cell: Cell, block: int) -> int:
+    """Return how many weights each value of an array stands for, or 0 if it is none of those in `Traits.block`."""
+    steps = (1, 2, block) if block and source.dtype.itemsize == 4 else (1, 2)
+    return next((step for step in steps if _length(source) == math.ceil((cell.stop - cell.start) / step)), 0)
+
+
+def _length(source: Source) -> int:
+    return len(source.flat) if isinstance(source, Extent) else source.numel()

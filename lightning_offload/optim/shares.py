@@ -59,7 +59,7 @@ class Shares:
             device, size = update.group.device, sum(part.slot.param.nbytes for part in update.parts)
             if device.streams is None:
                 continue
-            if update.traits.needs_device(update.optimizer):
+            if update.traits.needs_device(update.optimizer) or update.traits.block:  # The latter quantize their state.
                 update.on_device = True
             elif not update.traits.elementwise:  # These make many passes, or multiply matrices.
                 update.on_device = all(id(part.slot.param) in self._for_device for part in update.parts)

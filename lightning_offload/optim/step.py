@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_offload.compat.torch import in_backward, plain_torch
 from lightning_offload.optim import twin
-from lightning_offload.optim.pieces import Part, Update
+from lightning_offload.optim.pieces import Part, Update, piece_length
 from lightning_offload.optim.pipeline import Pipeline
 from lightning_offload.optim.shares import Shares
 from lightning_offload.planning.optimizers import Traits, traits_of, twin_of
@@ -75,7 +75,7 @@ class Stepper:
                     continue
                 slot, state = slots.get(param), None
                 if slot is not None and counts[param] == 1 and param.grad is not None and self.shares.has_room(slot):
-                    state = _streamed_state(optimizer, traits, slot)
+                    state = _streamed_state(optimizer, traits, group, slot)
                 if slot is None or state is None:
                     whole[-1][1].append(param)
                     continue
@@ -115,7 +115,8 @@ class Stepper:
             for part in update.parts
         ]
         earlier = self._last_steps.setdefault(update.group, {})
-        now = update.on_device, update.group.homes, [part.slot.index for part in update.parts], repr(settings)
+        shapes = piece_length(update, self._host), update.group.homes
+        now = update.on_device, shapes, [part.slot.index for part in update.parts], repr(settings)
         before, earlier[id(optimizer)] = earlier.get(id(optimizer)), now
         return before == now
 
@@ -152,7 +153,9 @@ class Stepper:
                     slot.group.state.adopt((id(optimizer), slot.index), optimizer.state[slot.param], traits)
 
 
-def _streamed_state(optimizer: Optimizer, traits: Traits, slot: Slot) -> dict[str, Entry] | None:
+def _streamed_state(
+    optimizer: Optimizer, traits: Traits, options: dict[str, Any], slot: Slot
+) -> dict[str, Entry] | None:
     """Return where a parameter's state lies, or None unless all that its update touches can go through the pipeline."""
     group, param = slot.group, slot.param
     if not group.is_guarded:
@@ -164,6 +167,9 @@ def _streamed_state(optimizer: Optimizer, traits: Traits, slot: Slot) -> dict[st
         grad = param.grad
         if type(grad) is not Tensor or not has_storage(grad) or not slot.cell.fits(grad) or grad.dtype != group.dtype:
             return None
+    if traits.block and traits.first_state and not optimizer.state.get(param):  # Pieces would each make their own.
+        first = traits.first_state(optimizer, options, param)
+        optimizer.state[param] |= {name: group.state.materialize(each) for name, each in first.items()}
     state = group.state.adopt((id(optimizer), slot.index), optimizer.state.get(param, {}), traits)
     if state is None or not traits.elementwise or sources_of(state.values()):
         return state

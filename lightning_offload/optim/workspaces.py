@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_offload.optim.pieces import Piece
 from lightning_offload.planning import working
 from lightning_offload.runtime.device import Device
-from lightning_offload.storage.extent import Extent
+from lightning_offload.runtime.optimizer_state import is_counter
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.pool import Pool
 from lightning_offload.storage.staging import ALIGNMENT
@@ -169,8 +169,8 @@ def _bytes_on_device(piece: Piece) -> int:
     total, update = 0, piece.update
     for part in piece.parts:
         low, high = piece.span(part)
-        arrays = [each for each in part.sources if isinstance(each, Extent) or each.dim()]
-        sizes = [piece.size(part, each) * each.dtype.itemsize for each in arrays]
+        arrays = [each for each in part.sources if not is_counter(each)]
+        sizes = [len(range(*piece.bounds(part, each))) * each.dtype.itemsize for each in arrays]
         # The copy in 16 bits takes the place of the gradient that has been widened.
         if part.grad.dtype != update.group.dtype:
             sizes.append((high - low) * update.group.dtype.itemsize)

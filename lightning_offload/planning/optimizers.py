@@ -4,9 +4,11 @@ A streamed optimizer's step runs on twins: copies of the optimizer that each see
 """
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_offload.compat.torch import without_step_hooks
+from lightning_offload.compat.torch import is_wrapper, without_step_hooks
+from lightning_offload.compat.torchao import torchao_moment
 
 Group = dict[str, Any]
 Class = TypeVar("Class", bound=type[Optimizer])
@@ -26,13 +29,17 @@ class Traits:
 
     #: So does that of each element, and the state has the weights' shape and dtype: a tensor may be cut anywhere.
     elementwise: bool = False
+    #: Or that of each block of so many elements does, and each array of the state has a value for each element, pair
+    #: or block. Then a contiguous tensor may be cut between blocks. `traits_of` takes it from `block_of`.
+    block: int = 0
+    block_of: Callable[[Any], int] = lambda optimizer: 0
     #: It is torch's own, so we may choose its kernel.
     is_torchs: bool = False
     #: It counts steps in its groups or attributes, so the real optimizer's step must still meet its groups.
     counts_in_groups: bool = False
     #: Its state has a Python number "step", which each step raises by one.
     counts_in_state: bool = False
-    #: The entries of its state that a step only reads, and that parameters may share.
+    #: The entries of its state, or their inner tensors, that a step only reads, and that parameters may share.
     constants: Container[str] = ()
     #: It compiles again when a setting changes. The compiler resets the random generators, so no forward may run then.
     compiles: bool = False
@@ -47,7 +54,9 @@ class Traits:
     needs_device: Callable[[Any], bool] = lambda optimizer: False
     #: The attributes in which a twin differs from the optimizer.
     twin_attributes: Callable[[Any], Mapping[str, Any]] = lambda optimizer: {}
-    #: The bytes of a parameter's state, where a step over a tiny parameter wouldn't tell.
+    #: A parameter's state as its first step begins, with zeros on the meta device.
+    first_state: Callable[[Any, Group, Tensor], dict[str, Any]] | None = None
+    #: The bytes of a parameter's state, where neither that nor a step over a tiny parameter would tell.
     state_bytes: Callable[[Any, Group, Tensor], int] | None = None
 
 
@@ -57,34 +66,52 @@ def _has_no_overrides(optimizer: Any) -> bool:
     return not (manager.pid2config or manager.index2config or manager.module_weight_config_triple)
 
 
-def _bitsandbytes_state(optimizer: Any, group: Group, param: Tensor) -> int:
-    sample = torch.empty(param.shape, dtype=param.dtype, device="meta")
+def _bitsandbytes_state(optimizer: Any, group: Group, param: Tensor) -> dict[str, Any]:
+    sample = torch.empty_like(param, device="meta")
     twin: Any = twin_of(optimizer, [group | {"params": [sample]}], defaultdict(dict))
     twin.init_state(group, sample, 0, 0)
-    return sum(each.nbytes for each in twin.state[sample].values() if isinstance(each, Tensor))
+    # The twin's tables have followed the sample to the meta device.
+    tables = {name: optimizer.name2qmap[table] for name, table in _TABLES.items() if name in twin.state[sample]}
+    return twin.state[sample] | tables
 
 
-def _torchao(bits: int | None, table: int = 0) -> Traits:
-    def state_bytes(optimizer: Any, group: Group, param: Tensor) -> int:
-        length, block = param.numel(), optimizer.block_size
-        moments = 3 if group["amsgrad"] else 2
-        if bits is None or length < 4096 or length % block:
-            return moments * length * param.element_size()
-        return moments * (length * bits // 8 + 4 * (length // block + table))
+def _torchao_state(optimizer: Any, group: Group, param: Tensor) -> dict[str, Any]:
+    state: dict[str, Any] = {"step": torch.zeros((), device="cpu")}
+    for name in ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + bool(group["amsgrad"])]:
+        new = partial(torchao_moment, optimizer, signed=name == "exp_avg")
+        state[name] = new(torch.empty_like(param, device="meta"))
+        if hasattr(state[name], "qmap"):
+            state[name].qmap = new(torch.empty(math.lcm(4096, optimizer.block_size), device="cpu")).qmap
+    return state
 
-    # Stochastic rounding draws from the generator that dropout uses, in the order of the parameters.
-    return Traits(compiles=True, holds_for=lambda each: not each.bf16_stochastic_round, state_bytes=state_bytes)
+
+def _bytes_of(first_state: Callable[..., dict[str, Any]], *arguments: Any) -> int:
+    arrays = [each for each in first_state(*arguments).values() if isinstance(each, Tensor) and each.dim()]
+    inner = ([getattr(x, name) for name in x.__tensor_flatten__()[0]] if is_wrapper(x) else [x] for x in arrays)
+    return sum(each.nbytes for tensors in inner for each in tensors)
 
 
 _TORCH = Traits(elementwise=True, is_torchs=True)
+_TABLES = {"qmap1": "dynamic", "qmap2": "udynamic"}
 _BITSANDBYTES = Traits(
+    block_of=lambda each: 0 if each.args.max_unorm else 256,
     counts_in_state=True,
-    constants=("qmap1", "qmap2"),
+    constants=tuple(_TABLES),
     temporaries=8,
     holds_for=_has_no_overrides,
     # Paging is offloading of its own. It moves its tables to the device of each parameter that it meets.
     twin_attributes=lambda each: {"initialized": True, "is_paged": False, "name2qmap": dict(each.name2qmap)},
-    state_bytes=_bitsandbytes_state,
+    first_state=_bitsandbytes_state,
+    state_bytes=partial(_bytes_of, _bitsandbytes_state),
+)
+_TORCHAO = Traits(
+    block_of=lambda each: each.block_size,
+    constants=("qmap",),
+    compiles=True,
+    # Stochastic rounding draws from the generator that dropout uses, in the order of the parameters.
+    holds_for=lambda each: not each.bf16_stochastic_round,
+    first_state=_torchao_state,
+    state_bytes=partial(_bytes_of, _torchao_state),
 )
 _SCHEDULE_FREE = Traits(
     elementwise=True,
@@ -99,13 +126,11 @@ _KNOWN: dict[str, dict[str, Traits]] = {
         **dict.fromkeys("Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split(), _TORCH),
         **dict.fromkeys(("Adafactor", "Muon"), Traits(is_torchs=True)),
     },
-    "torchao.optim": {
-        **dict.fromkeys(("Adam8bit", "AdamW8bit"), _torchao(8, table=256)),
-        **dict.fromkeys(("Adam4bit", "AdamW4bit"), _torchao(4, table=16)),
-        **dict.fromkeys(("AdamFp8", "AdamWFp8"), _torchao(8)),
-        "_AdamW": _torchao(None),
+    "torchao.optim": dict.fromkeys("Adam8bit AdamW8bit Adam4bit AdamW4bit AdamFp8 AdamWFp8".split(), _TORCHAO),
+    "bitsandbytes.optim": {
+        **dict.fromkeys(("Optimizer1State", "Optimizer2State"), _BITSANDBYTES),
+        "AdEMAMix": replace(_BITSANDBYTES, block_of=lambda each: 0),
     },
-    "bitsandbytes.optim": dict.fromkeys(("Optimizer1State", "Optimizer2State", "AdEMAMix"), _BITSANDBYTES),
     "schedulefree": dict.fromkeys(("AdamWScheduleFree", "RAdamScheduleFree", "SGDScheduleFree"), _SCHEDULE_FREE),
     "lion_pytorch.lion_pytorch": {
         "Lion": replace(_LION, needs_device=lambda each: "triton" in each.update_fn.__module__)
@@ -144,7 +169,9 @@ def traits_of(optimizer: Optimizer) -> Traits | None:
     traits = _traits_of_class(type(optimizer))
     if traits is None or any(group.get("differentiable") for group in optimizer.param_groups):
         return None
-    return traits if traits.holds_for(optimizer) else None
+    if not traits.holds_for(optimizer):
+        return None
+    return replace(traits, block=block) if (block := traits.block_of(optimizer)) else traits
 
 
 def is_streamed(optimizer: Optimizer) -> bool:

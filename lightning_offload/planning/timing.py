@@ -153,7 +153,9 @@ def device_share(machine: Machine, moments: float, fused: bool) -> float:
     """
     over_link = 2 + moments  # For each byte of weights: they and the state, and in 16 bits the gradient and the copy.
     host, device = machine.ram_bandwidth / host_passes(moments, fused), machine.link / over_link
-    return device / (device + host)
+    # Its copies pass through RAM both ways, which slows the host. One with many passes then isn't worth its share.
+    together = (device + host) / (1 + 2 * machine.link / machine.ram_bandwidth)
+    return device / (device + host) if together > device else 1.0
 
 
 def host_passes(moments: float, fused: bool) -> float:

@@ -15,6 +15,7 @@ from lightning_offload.compat.torch import is_wrapper, storage_users, tensor_use
 from lightning_offload.planning.optimizers import Traits
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
+from lightning_offload.storage.disk import Job
 from lightning_offload.storage.extent import Cell, Extent, lay_out
 from lightning_offload.storage.host import Host, home_of
 from lightning_offload.storage.region import Home
@@ -32,8 +33,8 @@ class OwnExtent(Extent):
 class Wrapped(NamedTuple):
     """A tensor subclass, such as a quantized moment: where its inner tensors lie, and how to make one around others."""
 
-    inner: Mapping[str, Source]
-    wrap: Callable[[dict[str, Tensor]], Tensor]
+    inner: Mapping[str, "Source | Constant"]
+    wrap: Callable[..., Tensor]  # Takes the inner tensors, and the `length` of a flat part if they are one.
 
 
 class Constant(NamedTuple):
@@ -54,13 +55,16 @@ def is_counter(source: Source) -> TypeGuard[Tensor]:
     return not isinstance(source, Extent) and not source.dim()
 
 
-def _unwrap(tensor: Any) -> tuple[dict[str, Tensor], Callable[[dict[str, Tensor]], Tensor]]:
+def _unwrap(tensor: Any) -> tuple[dict[str, Tensor], Callable[..., Tensor]]:
     names, context = tensor.__tensor_flatten__()
     wrap = partial(_wrap, type(tensor), context, tensor.shape, tensor.stride())
     return {name: getattr(tensor, name) for name in names}, wrap
 
 
-def _wrap(cls: Any, context: Any, shape: Any, strides: Any, inner: dict[str, Tensor]) -> Tensor:
+def _wrap(cls: Any, context: Any, shape: Any, strides: Any, inner: dict[str, Tensor], length: int = 0) -> Tensor:
+    if length:
+        context = [(length,) if isinstance(each, tuple) and each == shape else each for each in context]
+        shape, strides = (length,), (1,)
     return cls.__tensor_unflatten__(inner, context, shape, strides)
 
 
@@ -101,6 +105,19 @@ class OptimizerState(Watcher):
             return value.to(CPU, copy=True)
         return self._host.copy(OwnExtent(self._host, lay_out([value]), value.dtype, self._home).tensor(0), value)
 
+    def materialize(self, like: Any) -> Any:
+        """Return state with zeros, which `adopt` needn't move, in place of what lies on the meta device."""
+        if not isinstance(like, Tensor) or not like.is_meta:
+            return like
+        if is_wrapper(like):
+            inner, wrap = _unwrap(like)
+            return wrap({name: self.materialize(each) for name, each in inner.items()})
+        extent, writes = OwnExtent(self._host, lay_out([like]), like.dtype, self._home), list[Job]()
+        for _, piece in self._host.pieces(extent.region, like.dtype, 0, like.numel(), read=False, writes=writes):
+            piece.zero_()
+        self._host.wait(writes)
+        return extent.tensor(0)
+
     def adopt(self, key: Key, state: dict[str, Any], traits: Traits) -> dict[str, Entry] | None:
         """Take a parameter's state as it is now, and return where each entry lies, or None if it can't be streamed."""
         values: dict[str, Any] = {}
@@ -112,8 +129,10 @@ class OptimizerState(Watcher):
                 state[name] = value.to(CPU)
                 entries[name] = Constant(state[name])
             elif not traits.elementwise and isinstance(value, Tensor) and value.is_cpu and is_wrapper(value):
-                entries[name] = Wrapped(*_unwrap(value))
-                values |= {f"{name}.{inner}": each for inner, each in entries[name].inner.items()}
+                inner, wrap = _unwrap(value)
+                tables = {each: Constant(inner[each]) for each in inner if each in traits.constants}
+                entries[name] = Wrapped({**inner, **tables}, wrap)
+                values |= {f"{name}.{each}": inner[each] for each in inner if each not in tables}
             elif value is not None:
                 entries[name] = values[name] = value
         known = self._known.get(key)
@@ -132,7 +151,8 @@ class OptimizerState(Watcher):
 
         for name, entry in entries.items():
             if isinstance(entry, Wrapped):
-                entries[name] = entry._replace(inner={inner: source(f"{name}.{inner}") for inner in entry.inner})
+                found = {each: source(f"{name}.{each}") for each in entry.inner if f"{name}.{each}" in values}
+                entries[name] = entry._replace(inner={**entry.inner, **found})
             elif not isinstance(entry, Constant):
                 entries[name] = source(name)
         return entries

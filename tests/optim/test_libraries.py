@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_offload.optim import twin
+from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import split_model
 from lightning_offload.planning.costs import count_costs, tensor_bytes
 from tests.models import Regressor, loader
-from tests.optim.support import WIDTH, Comparable, matrices, shortcuts
+from tests.optim.support import WIDTH, Block, Comparable, matrices, shortcuts
 from tests.parity import Placement, assert_close, check, engine_of
 
 pytestmark = pytest.mark.slow
@@ -80,6 +82,33 @@ def test_from_the_disk_to_the_device_with_clipping_in_mixed_precision(name):
     flags = {"precision": "bf16-mixed", "gradient_clip_val": 0.05, "limit_val_batches": 0}
     trainer, _ = check(module(name), Placement.named("device_disk"), tolerance=2e-3, **flags)
     assert shortcuts(trainer)["device_update"] and shortcuts(trainer)["late_update"]
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "hidden"),
+    [
+        ("bitsandbytes.optim.AdamW8bit", "disk", 4201),
+        ("bitsandbytes.optim.AdamW8bit", "device", 4201),
+        ("bitsandbytes.optim.PagedAdamW32bit", "device_disk", 4201),
+        ("torchao.optim.AdamW8bit", "device_disk", 4204),
+        ("torchao.optim.Adam4bit", "disk", 4202),
+        ("torchao.optim.AdamWFp8", "device", 4204),
+        ("torchao.optim.AdamWFp8", "disk", 4201),
+    ],
+)
+def test_a_large_tensor_is_cut_between_the_blocks_of_its_state(name, where, hidden, monkeypatch):
+    """The second begins inside a page. With 4201 they end inside a block, which torchao doesn't quantize."""
+
+    def noting(optimizer, groups, *rest):
+        lengths.update(param.numel() for group in groups for param in group["params"])
+        step(optimizer, groups, *rest)
+
+    lengths, step = set(), twin.step_twin
+    monkeypatch.setattr(twin, "step_twin", noting)
+    monkeypatch.setattr(tuning, "CHUNK", 256 << 10)
+    make = module(name, lambda: nn.Sequential(Block(hidden)))
+    trainer, _ = check(make, Placement.named(where, no_split_module_classes=[Block]), limit_val_batches=0)
+    assert max(lengths) <= 1 << 18 < hidden * WIDTH and shortcuts(trainer)["late_update"]
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

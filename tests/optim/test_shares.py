@@ -140,4 +140,4 @@ def test_the_share_follows_the_machine_and_the_kernel():
     machine = MACHINES["4090"]
     share = device_share(machine, 2, fused=True)
     assert (1 - share) * 46 / machine.ram_bandwidth == pytest.approx(share * 16 / machine.link)
-    assert device_share(replace(machine, ram_bandwidth=400e9), 2, True) < share < device_share(machine, 2, False)
+    assert device_share(replace(machine, ram_bandwidth=400e9), 2, True) < share < device_share(machine, 2, False) == 1
