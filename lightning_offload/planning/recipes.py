@@ -32,7 +32,7 @@ class SizedOptimizer(Optimizer):
 
 
 class SizedElementwise(SizedOptimizer):
-    """The same, for one whose tensors may be cut anywhere."""
+    """The same, for one whose tensors may be cut into pieces."""
 
 
 declare(SizedOptimizer, Traits())
@@ -65,9 +65,10 @@ def _muon(param: Tensor) -> int:
     return _moments(1 if _is_hidden_matrix(param) else 2)(param)
 
 
-_SIZED = {
-    "muon": _muon,
-    "lamb": _moments(2),
+_WHOLE = {"muon": _muon, "lamb": _moments(2)}
+_IN_PIECES = {
+    "lion": _moments(1),
+    "schedulefree": _moments(2),
     "adamw-8bit": _quantized_moments(2, 8, 256),
     "adamw-fp8": _quantized_moments(2, 8, 256),
     "adamw-4bit": _quantized_moments(2, 4, 128),
@@ -81,9 +82,8 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer] | None] = {
     "rmsprop": torch.optim.RMSprop,
     "sgd": torch.optim.SGD,
     "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
-    "lion": partial(SizedElementwise, state_bytes=_moments(1)),
-    "schedulefree": partial(SizedElementwise, state_bytes=_moments(2)),
-    **{name: partial(SizedOptimizer, state_bytes=size) for name, size in _SIZED.items()},
+    **{name: partial(SizedOptimizer, state_bytes=size) for name, size in _WHOLE.items()},
+    **{name: partial(SizedElementwise, state_bytes=size) for name, size in _IN_PIECES.items()},
     "none": None,
 }
 

@@ -37,7 +37,8 @@ def test_optimizer_state(name, package, kind):
         for each in (optimizer, OPTIMIZERS[name])
     )
     assert named == pytest.approx(real, rel=0.01)
-    assert traits_of(OPTIMIZERS[name](model.parameters())).elementwise == traits_of(optimizer).elementwise
+    traits = traits_of(optimizer)
+    assert traits_of(OPTIMIZERS[name](model.parameters())).elementwise == bool(traits.elementwise or traits.block)
 
 
 def torchao_weight(name, layer):
