@@ -158,8 +158,13 @@ class Engine:
         training: bool,
         autocasts: bool = False,
         accumulates: bool = False,
+        hooks_follow: bool = True,
     ) -> None:
-        """Plan a run and move the state. With `optimizers=None`, only move the model to where it will probably stay."""
+        """Plan a run and move the state. With `optimizers=None`, only move the model to where it will probably stay.
+
+        With `hooks_follow`, all the code until the first batch counts as a `hook`. That batch must not start inside
+        `inference_mode` or compiled code, which on exit would switch the dispatch for its mode on again.
+        """
         self._leave_hook()
         self.take_over(model)
         for module in () if self.plan else model.modules():
@@ -180,7 +185,8 @@ class Engine:
         self._discovery.close()
         if training and optimizers is not None:
             self._discovery.enter_context(register_optimizer_step_pre_hook(self._notice))
-            self._enter_hook()  # All that comes before the first batch is the user's code.
+            if hooks_follow:
+                self._enter_hook()
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Take part in the steps of these optimizers, and count their state, in place of any before."""

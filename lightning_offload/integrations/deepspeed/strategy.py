@@ -21,6 +21,7 @@ from lightning.pytorch.strategies.deepspeed import remove_module_hooks
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -79,6 +80,11 @@ class DeepSpeedOffloadStrategy(DeepSpeedStrategy):
                 "DeepSpeedOffloadStrategy needs DeepSpeed. Run `pip install 'deepspeed>=0.20.4,<0.21' ninja`, "
                 "or use OffloadStrategy, which runs the same config without it.",
                 name="deepspeed",
+            )
+        if not RequirementCache("lightning>=2.6"):
+            raise ImportError(
+                "DeepSpeedOffloadStrategy needs Lightning 2.6. Upgrade it, or use OffloadStrategy, which runs the same"
+                " config on Lightning 2.4 and later."
             )
         if deepspeed_config is not None and max_memory is not None:
             raise ValueError("max_memory is for writing a config, and deepspeed_config is one. Pass only one of them.")

@@ -4,7 +4,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from lightning_offload.integrations.common.scaling import unscaling_through
 from lightning_offload.integrations.fabric.batches import Batches
 from lightning_offload.integrations.fabric.models import Replica, joined, require_all_names, settings_for
 from lightning_offload.planning.result import Plan
+from lightning_offload.shadow import shadow
 from lightning_offload.storage import forks
 
 # Fabric never says that a loop is over. So each run is kept here, with a weak reference to its strategy.
@@ -51,8 +52,8 @@ class Run:
         self._patches, self._batches = ExitStack(), Batches()
         self._announcer: Announcer | None = None
         self._planned_training: bool | None = None  # None while the plan is provisional, or lacks an optimizer.
-        self._forwards = 0  # That are running.
-        self._saw_forward = False
+        self._in_forward = self._saw_forward = False
+        self._thread = threading.get_ident()
 
     # Setting up
 
@@ -95,7 +96,8 @@ class Run:
 
     def _place(self, training: bool) -> None:
         assert self._root is not None
-        self.engine.place(self._root, list(self._optimizers), training=training, autocasts=self._autocasts)
+        optimizers = list(self._optimizers)
+        self.engine.place(self._root, optimizers, training=training, autocasts=self._autocasts, hooks_follow=False)
         self._planned_training = training
 
     def _announce(self, plan: Plan) -> None:
@@ -106,17 +108,15 @@ class Run:
 
     @contextmanager
     def forward(self, inputs: object) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._root is not None and not self._forwards and not in_backward():
-                stack.enter_context(self._batch(inputs, torch.is_grad_enabled()))
-                self._saw_forward = True
-            self._forwards += 1
-            try:
-                yield
-            finally:
-                self._forwards -= 1
+        """A forward inside another, inside a backward or on another thread starts no batch."""
+        if self._root is None or self._in_forward or in_backward() or threading.get_ident() != self._thread:
+            yield
+            return
+        with self._batch(inputs, torch.is_grad_enabled()), shadow(self, "_in_forward", True):
+            self._saw_forward = True
+            yield
 
-    def _batch(self, inputs: object, has_grad: bool) -> Any:
+    def _batch(self, inputs: object, has_grad: bool) -> AbstractContextManager[None]:
         assert self._root is not None
         continues = self._batches.continues(has_grad)
         if self._announcer is None:

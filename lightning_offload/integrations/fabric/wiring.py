@@ -42,8 +42,10 @@ class Wiring:
         return partial(getattr(type(self._plugin), name), self._plugin)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        with self._strategy.any_engine() as engine, building.within_budget(engine, module):
-            self.arriving = converted = self._stock("convert_module")(module)
+        with self._strategy.any_engine() as engine:
+            engine.take_over(module)
+            with building.within_budget(engine, module):
+                self.arriving = converted = self._stock("convert_module")(module)
         return converted
 
     @never_compiled
@@ -55,7 +57,7 @@ class Wiring:
     def forward_context(self) -> AbstractContextManager[Any]:
         # Without inputs, this is `fabric.autocast()`.
         inputs, self._inputs = self._inputs, None
-        return self._stock("forward_context")() if inputs is None else self._forward(inputs)
+        return self._stock("forward_context")() if inputs is None else _Uncompiled(self._forward(inputs))
 
     @contextmanager
     def _forward(self, inputs: object) -> Iterator[None]:
@@ -84,6 +86,21 @@ class Wiring:
         run = self._strategy.run
         with nullcontext() if run is None else run.backward(tensor):
             self._stock("backward")(tensor, *args, **kwargs)
+
+
+class _Uncompiled(AbstractContextManager[None]):
+    """Keeps the compiler out of the engine when the user compiles what `fabric.setup` has returned."""
+
+    def __init__(self, context: AbstractContextManager[None]) -> None:
+        self._context = context
+
+    @never_compiled
+    def __enter__(self) -> None:
+        self._context.__enter__()
+
+    @never_compiled
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._context.__exit__(*error)
 
 
 def _spare_backward_check(logits: Tensor) -> None:

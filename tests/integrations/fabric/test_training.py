@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -126,6 +127,25 @@ def test_a_graph_that_is_never_used_does_not_keep_the_plan_for_ever(reviews):
     assert forgotten.requires_grad and len(reviews) == 3  # Its own, and those after the first step.
 
 
+def test_a_forward_on_another_thread_keeps_the_plan(reviews):
+    with fabric_for(ON_DISK) as fabric, ThreadPoolExecutor(1) as other:
+        model, _ = set_up(fabric)
+        x = torch.ones(1, WIDTH)
+        assert torch.equal(other.submit(lambda: model(x).detach()).result(), model(x)) and len(reviews) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before_setup", [True, False])
+def test_a_compiled_model(before_setup):
+    def loop(fabric):
+        torch.compiler.reset()
+        compiled = partial(torch.compile, backend="eager")
+        model, optimizer = set_up(fabric, (lambda: compiled(stack())) if before_setup else stack)
+        return train(fabric, model if before_setup else compiled(model), optimizer)
+
+    check(loop, ON_DISK)
+
+
 def test_a_loop_that_calls_a_method_is_reviewed_after_each_step(placement, reviews):
     def loop(fabric):
         model, optimizer = set_up(fabric, Regressor)
@@ -159,6 +179,16 @@ def test_inference_and_then_training(placement):
         with torch.inference_mode():
             outputs = [model(x) for x, _ in batches(fabric, 3)]
         return outputs, train(fabric, model.train(), fabric.setup_optimizers(ADAMW(model.parameters())))
+
+    check(loop, placement)
+
+
+def test_a_validation_before_the_first_step(placement):
+    def loop(fabric):
+        model, optimizer = set_up(fabric)
+        with torch.inference_mode():
+            outputs = [model(x) for x, _ in batches(fabric, 2)]
+        return outputs, train(fabric, model, optimizer)
 
     check(loop, placement)
 
