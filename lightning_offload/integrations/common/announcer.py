@@ -23,7 +23,9 @@ class Announcer:
         self._step_ends: list[float] = []
 
     def planned(self, plan: Plan) -> None:
-        told, self._latest = self._told, plan
+        told, is_guess, self._latest = self._told, self._latest is None, plan
+        if is_guess and not self._training:  # An evaluation knows better after one batch.
+            return
         if told is None:
             self._tell(plan, _introduce(plan, self._training))
         elif not self._training or len(self._step_ends) == _SETTLING_STEPS:
@@ -51,7 +53,7 @@ class Announcer:
 def _introduce(plan: Plan, training: bool) -> str:
     if not plan.offloads and not training:
         return ""
-    lines = [f"Offloading plan: {_where(plan.resident)}, within budgets of {_where(plan.budgets)}."]
+    lines = [f"Offloading plan: {_where(plan.resident)}. The process may hold {_where(plan.budgets)}."]
     if not plan.offloads:
         lines[0] += " Everything fits."
     elif training:
