@@ -56,6 +56,7 @@ class Activations:
         self._devices = {device.device: device for device in prefetchers}
         self._lock = threading.RLock()
         self.allowance: dict[Place, int] = {}
+        self.offloaded = self._owed = 0.0  # The share of the blocks that are offloaded rather than recomputed.
         self.kept, self.needed = Ledger(), Ledger()
         self.largest: Counter[Place] = Counter()
         self._sizes: dict[Block, int] = {}
@@ -104,6 +105,8 @@ class Activations:
         if not torch.is_grad_enabled() or not compat.saved_tensor_hooks_are_allowed() or compat.is_traced():
             return func(*args, **kwargs)
         call = Call(block, self._last, outer_hooks())
+        if self._last is None or self._last() is None:  # Each pass makes the same choices, and so has the same peak.
+            self._owed = 0.0
         if call.outer and not whole:
             # A checkpoint counts the tensors that it is given, and may have had them all the first time.
             return func(*args, **kwargs)
@@ -147,12 +150,21 @@ class Activations:
         return self.policy == "auto" and max(self.needed.peak[place], self.kept.now[place]) <= self.allowance[place]
 
     def _should_recompute(self, call: Call, place: Place) -> bool:
-        block, snapshots = call.block, self.recorder.snapshots
+        block = call.block
         # A single layer saves little but its input.
         if call.outer or block.encloses or not compat.children_of(block.module) or not self.recorder.may_record(block):
             return False
         if self.policy != "auto":
             return self.policy == "recompute"
+        if not self._lacks_room(block, place):
+            return False
+        self._owed += self.offloaded
+        offloads = self._owed >= 1
+        self._owed -= offloads
+        return not offloads
+
+    def _lacks_room(self, block: Block, place: Place) -> bool:
+        snapshots = self.recorder.snapshots
         size = self._sizes.get(block, self.largest[place])
         if block in self._sizes and self._fits_whole(place):
             return self.kept.now[place] + size > self.allowance[place]

@@ -36,6 +36,10 @@ class Recorder:
     def may_record(self, block: Block) -> bool:
         return not self._is_recording and block not in self._refused
 
+    @property
+    def has_refused(self) -> bool:
+        return bool(self._refused)
+
     def refuse(self, block: Block) -> None:
         self._refused.add(block)
 

@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -18,7 +18,9 @@ from lightning_offload.optim.elementwise import is_elementwise
 from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Layout, split_model
 from lightning_offload.planning.budgets import default_budgets, margin
-from lightning_offload.planning.costs import autocast_weights, count_costs
+from lightning_offload.planning.choosing import Goal
+from lightning_offload.planning.costs import Cost, autocast_weights, count_costs
+from lightning_offload.planning.guessing import guess_workload
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.sizes import BudgetError, Place
 from lightning_offload.runtime.batch_size import BatchSize
@@ -141,7 +143,10 @@ class Controller:
         compact = {key for key in cast if len(layout.names[key]) == 1 and layout.tensors[key] not in self._widened}
         if not (job.compact and streamed == optimizers and self.executor.placement.uses_guards):
             compact = set()
-        costs = count_costs(layout, optimizers, training=job.training, compact=compact, on_cpu=not self._indices)
+        costs = count_costs(
+            layout, optimizers, training=job.training, cast=cast, compact=compact, on_cpu=not self._indices
+        )
+        goal = self._goal(layout, costs) if self.executor.placement.uses_guards else None
         params = (each for each in layout.tensors.values() if isinstance(each, nn.Parameter))
         self.budget.model = Proportions.of(each for each in params if not nn.parameter.is_lazy(each))
 
@@ -156,9 +161,19 @@ class Controller:
                 device_map=self._settings.device_map,
                 runs_on=self.plan.runs_on if self.plan and keep_devices and self.plan.offloads else None,
                 state_on_disk=self._settings.state_on_disk,
+                goal=goal,
             )
 
         return make, Inputs(layout, costs, optimizers, streamed, cast, compact, job.training)
+
+    def _goal(self, layout: Layout, costs: Mapping[str, Cost]) -> Goal:
+        executor, needs = self.executor, self.budget.expected(self.schedule.size)
+        saved = sum(each.running + each.saved for each in needs.values())
+        may_recompute = not executor.activations.recorder.has_refused
+        workload = guess_workload(
+            layout, costs, self.schedule.size.tokens, saved, executor.backwards_per_step, may_recompute
+        )
+        return Goal(workload, executor.devices[next(iter(executor.devices))].machine, is_measured=bool(needs))
 
     def _apply(self, plan: Plan, inputs: Inputs) -> None:
         earlier, self.plan, self.inputs = self.plan, plan, inputs
@@ -234,6 +249,7 @@ class Controller:
             self._empty_caches()  # The allocator can't cut larger tensors from what it has cached for smaller batches.
 
     def before_step(self) -> None:
+        self.executor.count_step()
         if not self.schedule.has_stepped:
             self._empty_caches()  # The state that it makes must not land between blocks that the allocator has cached.
 

@@ -14,7 +14,7 @@ from lightning_offload.optim.clipping import HeldGradientMath
 from lightning_offload.optim.pipeline import Pipeline
 from lightning_offload.optim.step import Spill, Stepper
 from lightning_offload.planning import working
-from lightning_offload.planning.result import Plan
+from lightning_offload.planning.result import Copies, Plan
 from lightning_offload.planning.sizes import Place
 from lightning_offload.runtime import quantized
 from lightning_offload.runtime.access import Access
@@ -60,11 +60,21 @@ class Executor:
         self._blocks: dict[nn.Module, Block] = {}
         self._tensors: list[torch.Tensor] = []
         self._borrowed: set[mapped.BorrowedFile] = set()
+        self._backwards = [0, 0, 0]  # Before each of the last two steps, and since.
         self.is_active = False  # Whether any state is offloaded, or spread over devices.
 
     @property
     def groups(self) -> list[ParamGroup]:
         return self.placement.groups
+
+    @property
+    def backwards_per_step(self) -> int:
+        """Go by the last two steps, since an epoch may end with a short one."""
+        return max(1, *self._backwards[:2])
+
+    def count_step(self) -> None:
+        if self._backwards[-1]:
+            self._backwards = [*self._backwards[1:], 0]
 
     @property
     def is_intercepting(self) -> bool:
@@ -76,6 +86,7 @@ class Executor:
         self.is_active = plan.offloads or len(set(plan.runs_on.values()) | {next(iter(self.devices))}) > 1
         self._host.chunk = plan.chunk
         with plain_torch():
+            self._keep_copies(plan, inputs, on_device=False)
             for device in self.devices.values():
                 device.reserve()
             self._pipeline.reserve({})
@@ -85,17 +96,24 @@ class Executor:
                 self.gradient_math.slots = self.placement.slots
                 self._describe_blocks(plan, inputs)
             self._host.buffers.clear()
+            self._keep_copies(plan, inputs, on_device=False)
             self._reserve(plan)
+            self._keep_copies(plan, inputs, on_device=True)
             self._reserve_for_update(plan, inputs)
             tensors = inputs.layout.tensors.values()
             self._tensors = [part for tensor in tensors for part in quantized.parts_or_whole(tensor)]
             self.activations.recorder.quantized_parts = set(map(id, self._tensors)) - set(map(id, tensors))
             self.activations.follow(self._tensors)
             self._borrowed = mapped.borrowed_files(leaf for each in self._tensors for leaf in leaves(each))
-        self.activations.allowance = allowance
+        self.activations.allowance, self.activations.offloaded = allowance, plan.offloaded
         needed = self.is_active or observe or not self._unpacking.is_idle(self._blocks.values())
         self._hooks.intercept(list(self._blocks.values()) if needed else [])
         switch_function_mode(self._cross_device, self.is_active and "cpu" not in self.devices)
+
+    def _keep_copies(self, plan: Plan, inputs: Inputs, on_device: bool) -> None:
+        planned = {id(inputs.layout.tensors[key]): copies for key, copies in plan.copies.items()}
+        for group in self.groups:
+            group.keep_copies(planned.get(id(group.params[0]), Copies()), on_device)
 
     def _describe_blocks(self, plan: Plan, inputs: Inputs) -> None:
         layout, slots, blocks = inputs.layout, self.placement.slots, {}
@@ -109,6 +127,8 @@ class Executor:
             block.encloses = any(inner in modules for inner in each.module.modules() if inner is not each.module)
             tensors = [(key, part) for key in each.keys for part in quantized.parts_or_whole(layout.tensors[key])]
             block.groups = list(dict.fromkeys(slots[tensor].group for _, tensor in tensors if tensor in slots))
+            tables = [layout.tensors[key] for key in plan.looked_up.get(each.name, ())]
+            block.tables = [slots[table].group for table in tables if table in slots]
             block.has_loose = any(plan.homes[key].weight != place and tensor not in slots for key, tensor in tensors)
             block.quantized_layers = quantized_layers(block)
             blocks[each.module] = block
@@ -123,8 +143,8 @@ class Executor:
             blocks = [block for block in self._blocks.values() if block.device is device]
             prefetcher.follow(blocks, plan.lookahead)
             if device.streams is not None:
-                weights = [sum(_staged(group.nbytes) for group in block.groups) for block in blocks]
-                grads = [sum(_staged(group.gradients.batch_bytes) for group in block.groups) for block in blocks]
+                weights = [sum(_staged(group.weights.link_bytes) for group in block.fetched) for block in blocks]
+                grads = [sum(_staged(group.gradients.batch_bytes) for group in block.fetched) for block in blocks]
                 device.streams.buffer_limit = 2 * largest
                 # At the leanest pace, the room for a second block's gradients goes to those that autograd is making.
                 device.reserve(
@@ -142,7 +162,7 @@ class Executor:
         """Count the memory that moving the state has taken in a place."""
         device = self.devices.get(place)
         # Autograd's own gradients: on a device one at a time, and on the CPU those of a group until they are gathered.
-        groups = [group for group in self.groups if group.device is device]
+        groups = [group for block in self._blocks.values() for group in block.fetched if group.device is device]
         gradients = max((group.gradients.largest_bytes for group in groups), default=0)
         if place != "cpu":
             return self.devices[place].staging_bytes + gradients + self._pipeline.device_bytes(self.devices[place])
@@ -242,6 +262,10 @@ class Executor:
         self._pipeline.finish_all()
         for group in self.groups:
             group.synchronize_kept()
+        self._backwards[-1] += 1
+        for device, prefetcher in self._prefetchers.items():
+            device.is_last_backward = self._backwards[-1] >= self.backwards_per_step
+            device.may_keep_part = prefetcher.lookahead > 0
         try:
             with self._running():
                 yield

@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from lightning_offload.compat.torch import buffers_of, sparse_parts
 from lightning_offload.planning import tuning
-from lightning_offload.planning.blocks import Layout
+from lightning_offload.planning.blocks import Block, Layout
 from lightning_offload.planning.optimizers import Traits, bare_step, traits_of, twin_of
 
 _AUTOCAST_FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
@@ -29,6 +29,11 @@ class Cost(NamedTuple):
     widening: int = 0  # What the gradient takes beyond `grad` where autograd keeps it, in full width.
     whole: int = 0  # What the host needs for its update, if the optimizer can't take it in pieces.
     unstreamed: bool = False  # Whether its optimizer takes one plain step over all the tensors.
+    narrow: int = 0  # The size of autocast's copy of the weight, if nothing else computes with all of it.
+
+    def crossing(self, narrow: bool) -> int:
+        """The size in which the weight goes to a device."""
+        return self.narrow if narrow and self.narrow else self.weight
 
     @property
     def total(self) -> int:
@@ -57,10 +62,14 @@ def count_costs(
     optimizers: Sequence[Optimizer],
     *,
     training: bool,
+    cast: Container[str] = (),
     compact: Container[str] = (),
     on_cpu: bool = False,
 ) -> dict[str, Cost]:
-    """Return the cost of each tensor in `layout`. The keys in `compact` have 16-bit gradients while offloaded."""
+    """Return the cost of each tensor in `layout`.
+
+    Autocast uses the keys in `cast` in 16 bits, and those in `compact` have 16-bit gradients while offloaded.
+    """
     state = _state_bytes(optimizers) if training else Counter()
     steppers = {
         id(param): traits
@@ -79,6 +88,8 @@ def count_costs(
                 costs[key] = _with_update(costs[key], steppers[id(tensor)])
         else:
             costs[key] = Cost(tensor_bytes(tensor), 0, 0, key in buffers)
+        if key in cast:
+            costs[key] = costs[key]._replace(narrow=2 * tensor.numel())
     return costs
 
 
@@ -90,7 +101,7 @@ def _with_update(cost: Cost, traits: Traits | None) -> Cost:
 
 
 def autocast_weights(layout: Layout) -> set[str]:
-    """Return the float32 weights that autocast only ever uses in 16 bits, so that one gradient fits in 16 bits."""
+    """Return the float32 weights that autocast uses in 16 bits, and that are otherwise at most looked up."""
     cast, other = set(), set()
     for block in layout.blocks:
         for module, attr, key in block.members:
@@ -104,9 +115,21 @@ def autocast_weights(layout: Layout) -> set[str]:
                 and tensor.dtype == torch.float32
             ):
                 cast.add(key)
-            else:
+            elif not _is_embedding(module, attr):
                 other.add(key)
     return cast - other
+
+
+def looked_up(block: Block) -> set[str]:
+    """Return the weights that a block only has as embeddings."""
+    others = {key for module, attr, key in block.members if not _is_embedding(module, attr)}
+    return set(block.keys) - others
+
+
+def _is_embedding(module: nn.Module, attr: str) -> bool:
+    if attr != "weight" or not isinstance(module, nn.Embedding) or module.max_norm is not None or module.sparse:
+        return False
+    return isinstance(module.weight, nn.Parameter) and not hasattr(module.weight, "__tensor_flatten__")
 
 
 def _state_bytes(optimizers: Sequence[Optimizer]) -> Counter[int]:

@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 from lightning_offload.planning import batches
 from lightning_offload.planning.blocks import Layout, split_model
 from lightning_offload.planning.budgets import default_budgets
+from lightning_offload.planning.choosing import Goal
 from lightning_offload.planning.costs import autocast_weights, count_costs
+from lightning_offload.planning.forecast import Sizes
 from lightning_offload.planning.machine import Machine, named_machine
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.prediction import Run, machine_budgets, predict, process_overhead, trace
@@ -97,12 +99,13 @@ def plan(
     real = split_model(model, no_split_module_classes, device_map)
     layout, optimizers = _prepare(real, optimizer, PRECISIONS[name])
     # Under autocast the engine keeps offloaded gradients in 16 bits, unless they are added to.
-    compact = autocast_weights(layout) if has_batch and name in _AUTOCAST and accumulate_grad_batches == 1 else set()
-    costs = count_costs(layout, optimizers, training=training, compact=compact, on_cpu=not devices)
+    cast = autocast_weights(layout) if has_batch and name in _AUTOCAST else set()
+    compact = {key for key in cast if len(layout.names[key]) == 1 and accumulate_grad_batches == 1}
+    costs = count_costs(layout, optimizers, training=training, cast=cast, compact=compact, on_cpu=not devices)
     packed = quantized_costs(layout, costs, quantize, batches.output_layer(model)) if quantize else {}
     costs |= packed
 
-    def make(budgets: dict[Any, int], overhead: dict[Any, int], activations: dict[Any, int]) -> Plan:
+    def make(budgets: Sizes, overhead: Sizes, activations: Sizes, goal: Goal | None = None) -> Plan:
         return make_plan(
             layout,
             costs,
@@ -111,6 +114,7 @@ def plan(
             overhead=overhead,
             activations=activations,
             device_map=device_map,
+            goal=goal,
         )
 
     if not has_batch:

@@ -1,7 +1,7 @@
 """Fill one place: keep as much as its room allows, beside the working memory that the rest needs."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -27,7 +27,12 @@ class Fit:
 
 
 def fit_device(
-    inventory: Inventory, blocks: Sequence[str], mapped: Mapping[str, Place] | None, room: int, pace: Pace
+    inventory: Inventory,
+    blocks: Sequence[str],
+    mapped: Mapping[str, Place] | None,
+    room: int,
+    pace: Pace,
+    narrow: bool = False,
 ) -> Fit:
     """Fill the device that runs `blocks`. Under an explicit map there is nothing to choose."""
     keys = {key for name in blocks for key in inventory.blocks[name]}
@@ -35,7 +40,7 @@ def fit_device(
 
     def needs(kept: Sequence[Item]) -> int:
         streamed = keys.difference(key for (key,), _ in kept)
-        weights, grads = (inventory.per_block(streamed, part, blocks) for part in ("weight", "grad"))
+        weights, grads = inventory.crossing(streamed, blocks, narrow)
         update = working.update_on_device((inventory.costs[key] for key in streamed), pace)
         return working.compute(weights, grads, pace, accelerator=True) + update
 
@@ -54,8 +59,12 @@ def fit_host(
     computes: bool,
     may_spill: bool,
     state_on_disk: bool,
+    narrow: Container[str] = (),
 ) -> Fit:
-    """Fill RAM from `keys`, the tensors that no device keeps. What it leaves goes to disk."""
+    """Fill RAM from `keys`, the tensors that no device keeps, and the 16-bit copies of `narrow`. The rest goes to disk.
+
+    The copies come first, since each is read for every pass.
+    """
     costs = inventory.costs
     required: list[Item] = []
     optional: list[Item] = []
@@ -72,19 +81,21 @@ def fit_host(
             required.append((unit, parts))
     if state_on_disk:
         optional = [item for item in optional if "weight" in item[1]]
+    copies = [(tuple(key for key in unit if key in narrow), parts) for unit, parts in inventory.narrow_order]
+    optional[:0] = [(unit, parts) for unit, parts in copies if unit and (mapped is None or mapped[unit[0]] != "disk")]
     if not may_spill:
         required, optional = required + optional, []
-    streamed = [] if computes else inventory.per_block(keys, "weight")
+    streamed = [] if computes else inventory.crossing(keys, inventory.blocks, False)[0]
 
     def needs(kept: Sequence[Item]) -> int:
         on_disk: dict[Part, set[str]] = {
             part: keys.difference(key for unit, parts in kept if part in parts for key in unit) for part in PARTS
         }
-        weights = inventory.per_block(on_disk["weight"], "weight")
         if computes:
-            size = working.compute(weights, inventory.per_block(on_disk["grad"], "grad"), pace)
+            weights, grads = (inventory.per_block(on_disk[part], part) for part in PARTS[:2])
+            size = working.compute(weights, grads, pace)
         else:
-            size = working.relay(streamed, weights, pace)
+            size = working.relay(streamed, inventory.crossing(on_disk["weight"], inventory.blocks, False)[0], pace)
         stepped = (costs[key] for key in set().union(*on_disk.values()))
         ratios = [cost.state / cost.weight for cost in stepped if cost.grad and cost.weight]
         if ratios or not computes:

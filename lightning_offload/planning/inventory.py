@@ -6,9 +6,9 @@ from typing import Literal
 
 from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Layout
-from lightning_offload.planning.costs import Cost
+from lightning_offload.planning.costs import Cost, looked_up
 
-Part = Literal["weight", "grad", "state"]
+Part = Literal["weight", "grad", "state", "narrow"]
 PARTS: tuple[Part, ...] = ("weight", "grad", "state")
 # What gets room in one piece: some parts of some tensors. On the host those of a block stay together, as one extent.
 Item = tuple[tuple[str, ...], tuple[Part, ...]]
@@ -21,7 +21,7 @@ class Inventory:
     """
 
     def __init__(self, layout: Layout, costs: Mapping[str, Cost]) -> None:
-        self.costs, self._users = costs, layout.users
+        self.costs, self.users = costs, layout.users
         self.blocks = {block.name: block.keys for block in layout.blocks}
         self.groups = self._tie_blocks()
         self.group_keys = [
@@ -37,8 +37,14 @@ class Inventory:
         trainable = [key for key in large if costs[key].grad]
         frozen = [key for key in large if not costs[key].grad]
         self.small = frozenset(small)
+        #: For each block, the embeddings of which it only needs some rows. The tables are those with no other use.
+        self.looked_up = {block.name: {key for key in looked_up(block) if key not in small} for block in layout.blocks}
+        self.tables = {key for key in costs if all(key in self.looked_up[name] for name in self.users[key])}
         self.device_order = first + trainable + frozen
         stateful = self._by_block([key for key in trainable if costs[key].state])
+        self.narrow_order: list[Item] = [
+            (keys, ("narrow",)) for keys in self._by_block([key for key in self.device_order if costs[key].narrow])
+        ]
         self.host_order: list[Item] = [
             *((keys, PARTS) for keys in self._by_block(first)),
             *((keys, ("weight",)) for keys in self._by_block(trainable)),
@@ -52,7 +58,7 @@ class Inventory:
     def _by_block(self, keys: Iterable[str]) -> list[tuple[str, ...]]:
         together: dict[object, list[str]] = {}
         for key in keys:
-            together.setdefault(key if self.costs[key].buffer else tuple(self._users[key]), []).append(key)
+            together.setdefault(key if self.costs[key].buffer else tuple(self.users[key]), []).append(key)
         return list(map(tuple, together.values()))
 
     def per_block(self, keys: Container[str], part: Part, blocks: Iterable[str] | None = None) -> list[int]:
@@ -60,6 +66,15 @@ class Inventory:
         costs, index = self.costs, PARTS.index(part)
         names = self.blocks if blocks is None else blocks
         return [sum(costs[key][index] for key in self.blocks[name] if key in keys) for name in names]
+
+    def crossing(self, keys: Container[str], blocks: Iterable[str], narrow: bool) -> tuple[list[int], list[int]]:
+        """Return the bytes of the weights among `keys` that each block needs on its device, and of their gradients."""
+        rows = [
+            [self.costs[key] for key in self.blocks[name] if key in keys and key not in self.looked_up[name]]
+            for name in blocks
+        ]
+        weights = [sum(cost.crossing(narrow) for cost in row) for row in rows]
+        return weights, [sum(cost.grad for cost in row) for row in rows]
 
     def _tie_blocks(self) -> list[list[str]]:
         """Group the blocks that share tensors, in the order of each group's first block."""

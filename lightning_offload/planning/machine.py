@@ -23,6 +23,7 @@ from lightning_offload.planning.work import Arithmetic
 _GIB = 1 << 30
 # Bytes a second. Machines get memory channels roughly in step with their cores.
 _RAM_PER_CORE = 9e9
+_FLOPS_PER_CORE = 100e9
 # Each speed is timed for about this long.
 _SECONDS = 0.25
 _DISK_FILE, _DISK_PIECE, _DISK_THREADS = 512 * MIB, 8 * MIB, 4
@@ -71,6 +72,13 @@ def nominal_machine(device_memory: int, cores: int) -> Machine:
     """Return the speeds to expect beside a device of this size, for a process with so many cores. It times nothing."""
     like = MACHINES["H100" if device_memory >= tuning.LARGE_DEVICE else "4090"]
     return replace(like, ram_bandwidth=min(cores * _RAM_PER_CORE, MACHINES["H100"].ram_bandwidth))
+
+
+def nominal_cpu(cores: int) -> Machine:
+    """The same where the CPU computes, with a modest disk."""
+    flops: dict[Arithmetic, float] = dict.fromkeys(MACHINES["4090"].flops, cores * _FLOPS_PER_CORE)
+    ram = cores * _RAM_PER_CORE
+    return Machine("cpu", flops, ram, 10e-6, ram / 3, ram, float("inf"), 2e9, 2e9)
 
 
 @cache

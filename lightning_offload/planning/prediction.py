@@ -166,7 +166,6 @@ def _own_device(devices: Sequence[int]) -> torch.device | None:
 
 def _workload(run: Run, batch: Estimate) -> Workload:
     quantized, tensors = _quantized(run), run.layout.tensors
-    narrow = {key for key, each in tensors.items() if each.dtype == torch.float32 and each.ndim > 1} - quantized
     unpacking = Work(traffic=sum(run.costs[key].weight + 2 * tensors[key].numel() for key in quantized))
     trains = batch.backward.kernels > 0
     return Workload(
@@ -174,6 +173,5 @@ def _workload(run: Run, batch: Estimate) -> Workload:
         forward=sum(batch.forward.values(), unpacking),
         backward=batch.backward + unpacking if trains else Work(),
         update=update_work(run.optimizers),
-        narrow=narrow if run.autocast else (),
         accumulate=run.accumulate if trains else 1,
     )

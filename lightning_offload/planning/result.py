@@ -19,6 +19,15 @@ class Homes(NamedTuple):
     state: Place
 
 
+class Copies(NamedTuple):
+    """What is kept of an offloaded tensor besides itself."""
+
+    narrow: bool = False  # Whether it crosses the link in 16 bits.
+    narrow_home: Literal["cpu", "disk"] | None = None  # Where the host keeps it so.
+    cached: bool = False  # Whether its copy stays on the device until it changes.
+    summed: bool = False  # Whether its gradients are accumulated on the device.
+
+
 class Traffic(NamedTuple):
     """Bytes moved in one step over one batch."""
 
@@ -53,6 +62,16 @@ class Plan:
     small: frozenset[str] = field(default=frozenset(), repr=False)
     #: The offloaded tensors whose optimizer isn't known to treat each on its own, and so takes one plain step.
     unstreamed: tuple[str, ...] = ()
+    copies: dict[str, Copies] = field(default_factory=dict, repr=False)
+    #: For each block, the embeddings that are looked up on the host if they are offloaded.
+    looked_up: dict[str, set[str]] = field(default_factory=dict, repr=False)
+    #: Of the activations that don't fit, the share that is offloaded although it could be recomputed.
+    offloaded: float = 0.0
+
+    def left(self, place: Place) -> int:
+        """Return the room that the state leaves in a place."""
+        used = self.overhead[place] + self.resident[place] + self.working[place]
+        return max(0, self.budgets.get(place, 1 << 62) - used)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as plain data that JSON can hold."""
@@ -65,6 +84,7 @@ class Plan:
             "lookahead": self.lookahead,
             "chunk": self.chunk,
             "unstreamed": list(self.unstreamed),
+            "copies": {key: copies._asdict() for key, copies in self.copies.items()},
             "runs_on": dict(self.runs_on),
             "homes": {key: homes._asdict() for key, homes in self.homes.items()},
         }

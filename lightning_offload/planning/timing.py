@@ -5,13 +5,14 @@ Clipping holds the update back until the last backward has ended, so on the host
 """
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 from lightning_offload.planning.costs import Cost
 from lightning_offload.planning.machine import Machine
-from lightning_offload.planning.result import Plan, Traffic
+from lightning_offload.planning.result import Copies, Homes, Plan, Traffic
 from lightning_offload.planning.work import Work
 
 #: The parts of a step. The Meter measures those between the first and the last, under the same names.
@@ -23,6 +24,7 @@ PARTS = {
     "recompute": "recomputing activations",
     "between_batches": "data loading and hooks between batches",
 }
+_NO_COPIES = Copies()
 _DAY = 86_400
 # The seconds of the engine's own Python for one offloaded tensor in one pass, as profiled on a CPU.
 _PER_TENSOR = 250e-6
@@ -39,8 +41,6 @@ class Workload:
     recompute: Work = field(default_factory=Work)
     #: The optimizer's arithmetic for one step, if it does more than pass over its state.
     update: Work = field(default_factory=Work)
-    #: The keys of the float32 weights that autocast uses in 16 bits. Their gradients cross the link so.
-    narrow: Container[str] = ()
     #: The bytes of activations that leave the device, and those that go to the disk.
     activations_to_host: int = 0
     activations_to_disk: int = 0
@@ -99,7 +99,7 @@ class _Bytes(NamedTuple):
 def step_time(plan: Plan, workload: Workload, machine: Machine) -> StepTime:
     """Predict a step. Several devices count as one, since they run their blocks in turn."""
     accelerated = any(isinstance(place, int) for place in plan.runs_on.values())
-    fetch, gradients, accumulation, update = _movements(plan, workload, accelerated)
+    fetch, gradients, accumulation, sums, update = _movements(plan, workload.costs, machine)
     to_host, to_disk = workload.activations_to_host, workload.activations_to_disk
     forward = fetch.plus(_Bytes(down=to_host, written=to_disk))
     backward = fetch.plus(gradients).plus(_Bytes(up=to_host, read=to_disk))
@@ -116,7 +116,9 @@ def step_time(plan: Plan, workload: Workload, machine: Machine) -> StepTime:
     ]
     if workload.backward != Work():
         own = {"compute": back, "recompute": again}
-        phases += [(1, own, backward), (later, own, backward.plus(accumulation))]
+        adding = backward.plus(accumulation)
+        phases += [(min(later, 1), own, backward), (max(later - 1, 0), own, adding)]
+        phases += [(1, own, (adding if later else backward).plus(sums))]
 
     parts: dict[str, float] = dict.fromkeys(list(PARTS)[:-1], 0.0)
     busy = dict.fromkeys(("compute", "link", "ram", "disk"), 0.0)
@@ -172,29 +174,79 @@ def compute_seconds(work: Work, machine: Machine, accelerated: bool) -> float:
     return max(kernels, work.kernels * machine.launch) if accelerated else kernels + work.kernels * machine.launch
 
 
-def _movements(plan: Plan, workload: Workload, accelerated: bool) -> tuple[_Bytes, _Bytes, _Bytes, _Bytes]:
-    """Return the bytes of: a pass over the weights, a batch's gradients, adding those to earlier ones, an update."""
-    fetch: Counter[str] = Counter()
-    gradients: Counter[str] = Counter()
-    accumulation: Counter[str] = Counter()
-    update: Counter[str] = Counter()
-    for key, cost in workload.costs.items():
-        homes = plan.homes[key]
-        on_device = isinstance(homes.weight, int)
-        weight, grad, state = (size if home == "disk" else 0 for home, size in zip(homes, cost, strict=False))
-        crossing = (cost.weight // 2 if key in workload.narrow else cost.weight) if accelerated and not on_device else 0
-        fetch.update(up=cost.weight if crossing else 0, read=weight)
-        if not accelerated and plan.offloads and key in workload.narrow:
-            gradients["copied"] += cost.weight + cost.weight // 2
-        if not cost.grad:
-            continue
-        is_stock = on_device or not plan.offloads
-        wide, place = cost.grad + cost.widening, "device" if on_device else "host"
-        passes = 2 * cost.weight + wide + 2 * cost.state
-        gradients.update(down=crossing, written=grad, copied=0 if accelerated or is_stock else 2 * cost.grad)
-        accumulation.update({"read": grad, place: 2 * wide + (crossing or wide)})
-        update.update(read=weight + grad + state, written=weight + state)
-        update["stock" if is_stock else "host"] += passes
-        # Clipping reads the gradient and scales it. An accelerator takes the norm as the gradient leaves.
-        update[place] += 3 * wide if is_stock or not accelerated else 0
-    return _Bytes(**fetch), _Bytes(**gradients), _Bytes(**accumulation), _Bytes(**update)
+def batch_traffic(plan: Plan, costs: Mapping[str, Cost]) -> Traffic:
+    """Return what a step over one batch moves, apart from activations and the device's share of the update."""
+    fetch, gradients, _, sums, update = _movements(plan, costs, None)
+    trains = any(cost.grad for cost in costs.values())
+    return Traffic(*reduce(_Bytes.plus, [fetch, gradients, sums, update] * trains, fetch)[:4])
+
+
+def _movements(plan: Plan, costs: Mapping[str, Cost], machine: Machine | None) -> list[_Bytes]:
+    """Return the bytes of a pass over the weights, a batch's gradients, adding those, sums going home, an update."""
+    accelerated = "cpu" not in plan.runs_on.values()
+    uses = Counter(key for keys in plan.looked_up.values() for key in keys)
+    # Tensors that are alike are counted together, since a plan is timed for each of many choices.
+    kinds = Counter(
+        (cost, plan.homes[key], plan.copies.get(key, _NO_COPIES), key in uses and not cost.narrow)
+        for key, cost in costs.items()
+    )
+    totals = [_Bytes()] * 5
+    for (cost, homes, copies, is_table), count in kinds.items():
+        if isinstance(homes.weight, int) or not plan.offloads:
+            moved = _resident(cost, "device" if accelerated else "host")
+        elif accelerated:
+            moved = _streamed(cost, homes, copies, is_table, machine if plan.lookahead else None)
+        else:
+            moved = _mapped(cost, homes)
+        totals = [
+            total.plus(_Bytes(*(int(count * size) for size in each))) for total, each in zip(totals, moved, strict=True)
+        ]
+    return totals
+
+
+def _on_disk(cost: Cost, homes: Homes) -> list[int]:
+    return [size if home == "disk" else 0 for home, size in zip(homes, cost, strict=False)]
+
+
+def _passes(cost: Cost) -> int:
+    """Return the bytes that one pass of an optimizer moves."""
+    return 2 * cost.weight + cost.grad + cost.widening + 2 * cost.state if cost.grad else 0
+
+
+def _resident(cost: Cost, place: str) -> list[_Bytes]:
+    # Adding reads two gradients and writes one. Clipping reads the gradient and scales it.
+    thrice = _Bytes(**{place: 3 * (cost.grad + cost.widening)})
+    return [_Bytes(), _Bytes(), thrice, _Bytes(), thrice._replace(stock=_passes(cost))]
+
+
+def _mapped(cost: Cost, homes: Homes) -> list[_Bytes]:
+    """For a CPU that computes."""
+    (weight, grad, state), wide = _on_disk(cost, homes), cost.grad + cost.widening
+    gradients = _Bytes(written=grad, copied=2 * cost.grad + 3 * cost.narrow)
+    update = _Bytes(read=weight + grad + state, written=weight + state, host=_passes(cost) + 3 * wide)
+    return [_Bytes(read=weight), gradients, _Bytes(read=grad, host=3 * wide), _Bytes(), update if wide else _Bytes()]
+
+
+def _streamed(cost: Cost, homes: Homes, copies: Copies, is_table: bool, machine: Machine | None) -> list[_Bytes]:
+    """With a `machine`, the device takes its share of the update."""
+    (weight, grad, state), wide = _on_disk(cost, homes), cost.grad + cost.widening
+    copy = cost.narrow if copies.narrow_home == "disk" else 0
+    upload = _Bytes() if is_table else _Bytes(up=cost.crossing(copies.narrow), read=copy if copies.narrow else weight)
+    fetch = _Bytes() if copies.cached else upload
+    if not cost.grad:
+        return [fetch, *[_Bytes()] * 4]
+    arriving = 0 if is_table else cost.narrow or cost.weight
+    gradients, adding = _Bytes(down=arriving, written=grad), _Bytes(read=grad, host=arriving and 2 * wide + arriving)
+    sums = _Bytes()
+    if copies.summed:
+        gradients, adding, sums = _Bytes(), _Bytes(device=2 * wide + arriving), _Bytes(down=wide, written=grad)
+    moments = cost.state / max(cost.weight, 1)
+    share = device_share(machine, moments, fused=True) if machine and not weight + grad + state + copy else 0
+    update = _Bytes(
+        up=int(share * cost.total),
+        down=int(share * (cost.weight + cost.state + bool(copies.narrow_home) * cost.narrow)),
+        read=weight + grad + state,
+        written=weight + state + copy,
+        host=int((1 - share) * cost.weight * host_passes(moments, fused=True)),
+    )
+    return [fetch, gradients, adding, sums, update.plus(upload) if copies.cached else update]

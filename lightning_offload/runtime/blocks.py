@@ -22,6 +22,7 @@ class Block:
     owners: list[nn.Module] = field(default_factory=list)  # The modules that have its tensors.
     encloses: bool = False  # Whether other blocks run inside it.
     groups: list[ParamGroup] = field(default_factory=list)
+    tables: list[ParamGroup] = field(default_factory=list)  # Those among them that are looked up on the host.
     has_loose: bool = False  # Whether any offloaded tensor is in no group, such as a buffer.
     quantized_layers: list[nn.Module] = field(default_factory=list)  # Those among the owners, unless compiled.
     is_compiled: bool = False  # In whole or in part.
@@ -32,6 +33,10 @@ class Block:
     @property
     def is_offloaded(self) -> bool:
         return bool(self.groups) or self.has_loose
+
+    @property
+    def fetched(self) -> list[ParamGroup]:
+        return [group for group in self.groups if group not in self.tables] if self.tables else self.groups
 
     def loose(self) -> Iterator[Tensor]:
         """Yield the tensors that are in no group. They are looked up each time, since the user may replace them."""

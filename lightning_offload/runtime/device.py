@@ -3,10 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Container
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from lightning_offload.planning.machine import Machine, nominal_cpu, nominal_machine
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.pool import Pool
 from lightning_offload.storage.staging import StagingBuffer
@@ -24,8 +26,21 @@ class Device:
         self.casts = Pool(host.pinner.buffer)  # On the CPU, where fresh memory would be faulted in for each.
         self.unsent: dict[Any, None] = {}  # Each `GradientSender` that is gathering, oldest first.
         self.arrived: Any = None  # See Note [Arrivals].
+        self.may_keep_part = False
+        self.passes = 0  # One for each batch.
+        # Guesses, from what has happened so far.
+        self.cast_dtype = torch.bfloat16
+        self.is_last_backward = True  # Before a step.
         self.wants_norms = True
         self._leaving: deque[Copy] = deque()
+
+    @cached_property
+    def machine(self) -> Machine:
+        """The speeds to plan with. A clock would give each run, and each replica, another plan."""
+        if self.host.worker is None:
+            return nominal_cpu(torch.get_num_threads())
+        cores = self.host.worker.submit(torch.get_num_threads).result()
+        return nominal_machine(torch.accelerator.get_memory_info(self.device.index)[1], cores)
 
     @property
     def weights(self) -> StagingBuffer:

@@ -8,6 +8,7 @@ and clipping are only noted, and applied to each piece as the step reads it, so 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,23 @@ class Held:
     norm: Tensor | None = None
     edits: tuple[Edit, ...] = ()
     factor: float | None = 1.0  # By which the edits since `norm` was taken have changed it, if that is known.
+
+
+class Rows(NamedTuple):
+    """The gradient of a matrix that is zero but in some distinct rows."""
+
+    indices: Tensor  # On the host.
+    values: Tensor
+
+
+Gradient = Tensor | Rows
+
+
+def on_host(grad: Gradient, cell: Cell) -> Tensor:
+    if not isinstance(grad, Rows):
+        return grad.to("cpu")
+    values = grad.values.to("cpu")
+    return values.new_zeros(cell.shape).index_add_(0, grad.indices, values)
 
 
 def expand(values: Tensor, edits: Sequence[Edit], out: Tensor) -> Tensor:
@@ -97,17 +115,55 @@ class GradientStore:
             source, is_buffer = copy.target, True
         held = {index: self.held[index] for index in norms}
         keep = bool(later or self.held.keys() - norms.keys())
-        write = partial(self._write, extent, source, start, held, later, keep, whole and is_buffer)
-        if copy is None:
-            self.wait()
-            self._jobs = write()
-        else:
-            self._jobs.append(
-                self._host.submit(partial(self._write_after, [self._download, copy.event], self._jobs[-1:], write))
-            )
+        normed = later if self._device.wants_norms and self._device.is_last_backward else set()
+        self._run(partial(self._write, extent, source, start, held, later, normed, keep, whole and is_buffer), copy)
         if self._jobs:
             self._host.limit_backlog(self._jobs[-1], source.nbytes)
         return copy
+
+    def add_rows(self, index: int, rows: Rows, norm: Tensor | None) -> Copy:
+        """Add a gradient that lies on a device, and return its download."""
+        assert self._device.streams is not None
+        later = self.held.keys() & {index}
+        extent = self._extent_for(self.dtype, later)
+        held = self.held[index] = Held(None if later else norm)
+        values = rows.values.contiguous()
+        copy = self._device.streams.download(
+            values, self._host.buffers.take(values.numel(), self.dtype).view_as(values)
+        )
+        normed = bool(later) and self._device.wants_norms and self._device.is_last_backward
+        rows = Rows(rows.indices, copy.target)
+        self._run(partial(self._write_rows, extent, self._cells[index], rows, held, bool(later), normed), copy)
+        self._host.limit_backlog(self._jobs[-1], values.nbytes)
+        return copy
+
+    def _run(self, write: Callable[[], list[Job]], download: Copy | None) -> None:
+        if download is None:
+            self.wait()
+            self._jobs = write()
+        else:
+            events = [self._download, download.event]
+            self._jobs.append(self._host.submit(partial(self._write_after, events, self._jobs[-1:], write)))
+
+    def _write_rows(self, extent: Extent, cell: Cell, rows: Rows, held: Held, adds: bool, normed: bool) -> list[Job]:
+        writes, squares, width = list[Job](), [], cell.shape[1]
+        if extent.region.home == "cpu":
+            whole = extent.flat[cell.start : cell.stop]
+            (whole if adds else whole.zero_()).view(-1, width).index_add_(0, *rows)
+            squares += [_square(whole)] if normed else []
+        else:
+            starts = cell.start + rows.indices * width
+            for first, piece in self._host.pieces(
+                extent.region, extent.dtype, cell.start, cell.stop, read=adds, writes=writes
+            ):
+                near = (starts > first - width) & (starts < first + len(piece))
+                at = starts[near, None] - first + torch.arange(width)
+                inside = (at >= 0) & (at < len(piece))
+                (piece if adds else piece.zero_()).index_add_(0, at[inside], rows.values[near][inside])
+                squares += [_square(piece)] if normed else []
+        if normed:
+            held.norm = _root(squares, self.dtype)
+        return writes
 
     def _extent_for(self, dtype: torch.dtype, later: set[int]) -> Extent:
         if not self.held:
@@ -143,13 +199,14 @@ class GradientStore:
         start: int,
         held: dict[int, Held],
         later: set[int],
+        normed: set[int],
         keep: bool,
         whole: bool,
     ) -> list[Job]:
         if whole and extent.region.home == "disk":
             return [self._host.disk.write(Transfer(source, extent.region, 0))]
         cells, writes = {index: self._cells[index] for index in held}, list[Job]()
-        squares: dict[int, list[Tensor]] = {index: [] for index in later if self._device.wants_norms}
+        squares: dict[int, list[Tensor]] = {index: [] for index in normed}
         low, high = min(cell.start for cell in cells.values()), max(cell.stop for cell in cells.values())
         for first, piece in self._host.pieces(extent.region, extent.dtype, low, high, read=keep, writes=writes):
             for index, at, part in overlaps(cells, first, piece):
@@ -190,7 +247,9 @@ class GradientStore:
         assert self.extent is not None
         cell, edits = self._cells[index], self.held[index].edits
         for first, piece in self._host.pieces(self.extent.region, self.extent.dtype, cell.start, cell.stop, read=True):
-            yield first - cell.start, expand(piece, edits, self._host.buffers.take(len(piece), self.dtype))
+            if edits or piece.dtype != self.dtype:
+                piece = expand(piece, edits, self._host.buffers.take(len(piece), self.dtype))
+            yield first - cell.start, piece
 
     def read(self, index: int, out: Tensor) -> None:
         """Write one gradient to a tensor that fits its cell."""

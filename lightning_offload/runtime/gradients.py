@@ -7,6 +7,7 @@ one real gradient exists in a group, or a hook wants one, autograd accumulates b
 Note [Arrivals]
 A stand-in's backward can't tell whether its weight has other uses to come. So its gradient waits with the device. After
 the last use, autograd runs the parameter's own node next. If another gradient arrives first, this one was only a part.
+A part goes home, unless there is room for it to wait: as for an output layer that is tied to the embedding.
 """
 
 import weakref
@@ -26,7 +27,7 @@ from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.gradient_sender import GradientSender
-from lightning_offload.runtime.gradient_store import GradientStore, expand
+from lightning_offload.runtime.gradient_store import Gradient, GradientStore, Rows, expand, on_host
 from lightning_offload.storage.extent import Cell
 from lightning_offload.storage.region import Home
 from lightning_offload.storage.tensors import has_storage, is_aliased, view_of
@@ -50,7 +51,7 @@ class _Accumulator:
 class _Arrival(NamedTuple):
     owner: "Gradients"
     position: int
-    grad: Tensor
+    grad: Gradient
 
 
 class Gradients(Watcher):
@@ -65,11 +66,12 @@ class Gradients(Watcher):
         # What has come from some uses of a weight. `.grad` shows none of it until all are in, as in autograd.
         self._partial = GradientStore(cells, self._dtype, device)
         self._incomplete: set[int] = set()
+        self._waiting: dict[int, Gradient] = {}  # Parts that are still on the device.
         self._complete: set[int] = set()  # Shown, and not yet merged into `store`.
         self._any_dropped = False
         self._shown: dict[int, weakref.ref[Tensor]] = {}
         self._accumulators: dict[int, _Accumulator] = {}
-        self._sender = GradientSender(cells, self._dtype, device)
+        self.sender = GradientSender(cells, self._dtype, device)
         self.trains = self.planned_compact = self.is_forked = False
         # Set while replicas reduce: it may take a fresh gradient straight from the device.
         self.divert: Callable[[Tensor, Tensor], bool] | None = None
@@ -129,7 +131,7 @@ class Gradients(Watcher):
         return GradientState.NONE if grad is None else GradientState.REAL
 
     def _drop(self, index: int) -> None:
-        self._sender.send()
+        self.sender.send()
         del self._shown[index]
         self.store.held.pop(index, None)
         if index in self._complete:
@@ -138,7 +140,7 @@ class Gradients(Watcher):
 
     # Arrival
 
-    def offer(self, index: int, grad: Tensor, node: Any) -> bool:
+    def offer(self, index: int, grad: Gradient, node: Any) -> bool:
         """Take the gradient from one use of a weight, unless autograd has to. Call it from anywhere."""
         known = self._accumulators.get(index)
         if known is None or known.node is not node or self.is_forked:
@@ -148,35 +150,51 @@ class Gradients(Watcher):
             before, after = gradient_hooks(param)
             if before or len(after) > 1 or len(known.node_hooks) > 1:
                 return False
-            if not (has_storage(grad) and param.requires_grad and guards.work()):
+            if not (_is_plain(grad) and param.requires_grad and guards.work()):
                 return False
             if (earlier := self._device.arrived) is not None:
-                earlier.owner._receive(earlier.position, earlier.grad, False)
+                earlier.owner._receive_part(earlier.position, earlier.grad)
             self._device.arrived = _Arrival(self, index, grad)
         return True
 
-    def _take_arrival(self, index: int) -> Tensor | None:
-        arrival = self._device.arrived
-        if arrival is None or arrival.owner is not self or arrival.position != index:
-            return None
-        self._device.arrived = None
-        return arrival.grad
+    def _receive_part(self, index: int, grad: Gradient) -> None:
+        device = self._device
+        has_room = self.sender.summing_bytes or (len(self._cells) == 1 and device.may_keep_part)
+        if has_room and device.streams is not None and index not in self._waiting and self.divert is None:
+            self._waiting[index], device.may_keep_part = grad, False
+        else:
+            self._receive(index, grad, False)
 
-    def _receive_last(self, index: int, grad: Tensor) -> None:
-        if index not in self._incomplete and self.divert and self.divert(self._params[index], grad):
-            return None
-        if self._may_hold(index, grad):
-            return self._receive(index, grad, True)
+    def _take_parts(self, index: int) -> list[Gradient]:
+        parts, arrival = [self._waiting.pop(index)] if index in self._waiting else [], self._device.arrived
+        if arrival is not None and arrival.owner is self and arrival.position == index:
+            self._device.arrived = None
+            parts.append(arrival.grad)
+        return parts
+
+    def _receive_all(self, index: int, parts: list[Gradient]) -> None:
+        """Take the last gradients of a weight, of which autograd has none."""
+        cell, (first, *others) = self._cells[index], parts
+        if self.divert and not others and index not in self._incomplete:
+            dense = on_host(first, cell) if isinstance(first, Rows) else first
+            if self.divert(self._params[index], dense):
+                return
+        if self._may_hold(index, first):
+            for part in parts:
+                self._receive(index, part, True)
+            self.sender.completed()
+            return
         self._show_partial(index)
         self.reveal()
-        return self._add_to_real(index, grad.to("cpu", self._dtype))
+        total = on_host(first, cell).to(self._dtype)
+        self._add_to_real(index, sum((on_host(part, cell) for part in others), total))
 
-    def _may_hold(self, index: int, grad: Tensor) -> bool:
+    def _may_hold(self, index: int, grad: Gradient) -> bool:
         param = self._params[index]
         if not guards.work() or len(gradient_hooks(param)[1]) > 1 or not param.requires_grad:
             return False
         with self._device.lock:
-            return has_storage(grad) and self.state(index) is not GradientState.REAL and self._has_no_real()
+            return _is_plain(grad) and self.state(index) is not GradientState.REAL and self._has_no_real()
 
     def _has_no_real(self) -> bool:
         # Real gradients lie in the extent, where nothing may be written behind the user's back.
@@ -198,11 +216,11 @@ class Gradients(Watcher):
                 self.reveal()
                 return None
             with self._device.lock:
-                if (last := self._take_arrival(index)) is not None:
-                    if grad is None:
-                        self._receive_last(index, last)
-                        return None
-                    self._receive(index, last, False)
+                if (parts := self._take_parts(index)) and grad is None:
+                    self._receive_all(index, parts)
+                    return None
+                for part in parts:
+                    self._receive(index, part, False)
                 self._show_partial(index)
                 if grad is None:
                     return None
@@ -248,17 +266,18 @@ class Gradients(Watcher):
         self._receive(index, grad, True)
         return True
 
-    def _receive(self, index: int, grad: Tensor, complete: bool) -> None:
+    def _receive(self, index: int, grad: Gradient, complete: bool) -> None:
         self._finish_update()  # It reads the last step's gradients.
         with self._device.lock:
             if index in self._complete:
                 self.settle()
             if not complete:
-                is_unused = not self.store.held and self._sender.is_empty and self._has_no_real()
+                is_unused = not self.store.held and self.sender.is_empty and self._has_no_real()
                 if self._partial.extent is None and is_unused:
                     self._swap_stores()  # One extent then serves both.
                 self._incomplete.add(index)
-            self._sender.add(self._partial if index in self._incomplete else self.store, index, grad)
+            is_part = index in self._incomplete
+            self.sender.add(self._partial if is_part else self.store, index, grad, may_sum=not is_part)
             if complete:
                 self._show_partial(index)
                 self._show(index)
@@ -270,7 +289,7 @@ class Gradients(Watcher):
         if index in self._incomplete:
             self._incomplete.remove(index)
             if self.state(index) is GradientState.REAL:
-                self._sender.send()
+                self.sender.send()
                 self._add_to_real(index, self._take_partial(index))
             else:
                 self._complete.add(index)
@@ -316,7 +335,7 @@ class Gradients(Watcher):
     def settle(self) -> None:
         """Send what is being gathered, and bring every gradient that `.grad` shows into `store`."""
         with self._device.lock:
-            self._sender.send()
+            self.sender.send()
             for index in list(self._shown):
                 self.state(index)
             self._merge()
@@ -338,8 +357,8 @@ class Gradients(Watcher):
     def end_backward(self) -> None:
         """Send the rest. After a backward that failed, drop the sums that are not finished, as autograd does."""
         with self._device.lock:
-            self._device.arrived = None
-            self._sender.send()
+            self._device.arrived, self._waiting = None, {}
+            self.sender.end_backward()
             while self._incomplete:
                 self._partial.held.pop(self._incomplete.pop(), None)
 
@@ -357,7 +376,7 @@ class Gradients(Watcher):
             return self._reveal_in_child()
         self._finish_update()
         with self._device.lock, plain_torch():
-            self._sender.send()
+            self.sender.send()
             for index in [index for index, reference in self._shown.items() if reference() is None]:
                 self._drop(index)
             self._merge()
@@ -388,7 +407,7 @@ class Gradients(Watcher):
     def close(self) -> None:
         """Let go of the parameters, without the gradients that are still held."""
         self.trains = False
-        self._sender.drop()
+        self.sender.drop()
         while self._accumulators:
             self._accumulators.popitem()[1].handles.close()
         with internal():
@@ -401,6 +420,10 @@ class Gradients(Watcher):
 
     def extents(self) -> list[Any]:
         return [store.extent for store in (self.store, self._partial) if store.extent is not None]
+
+
+def _is_plain(grad: Gradient) -> bool:
+    return has_storage(grad.values if isinstance(grad, Rows) else grad)
 
 
 def _node_of(param: Tensor) -> Any:

@@ -9,7 +9,8 @@ from weakref import WeakSet
 from torch import Tensor, UntypedStorage
 
 from lightning_offload.compat.torch import internal, plain_torch, storage_users, tensor_users
-from lightning_offload.planning.result import Homes
+from lightning_offload.planning.result import Copies, Homes
+from lightning_offload.planning.sizes import Place
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Guarded, Watcher
 from lightning_offload.runtime.device import Device
@@ -18,6 +19,7 @@ from lightning_offload.runtime.kept import UNKNOWN, KeptCopies
 from lightning_offload.runtime.optimizer_state import OptimizerState
 from lightning_offload.runtime.weights import Weights
 from lightning_offload.storage.extent import lay_out
+from lightning_offload.storage.tensors import place_of
 
 
 class Sharing(Enum):
@@ -125,7 +127,7 @@ class ParamGroup:
         self.escaped = False  # Whether anybody may have learnt an address in the group.
         self.is_guarded = False
         self.pending_update: Callable[[], None] | None = None  # Waits for an update that is late.
-        self.weights = Weights(self.params, self.cells, device)
+        self.weights = Weights(self.params, self.cells, device, self.is_exclusive)
         self.gradients = Gradients(self.params, self.cells, device, self.finish_update)
         self.state = OptimizerState(self.cells, self.dtype, device.host, self.finish_update)
 
@@ -145,6 +147,19 @@ class ParamGroup:
         self.state.place(homes.state)  # type: ignore[arg-type]
         self.sharing = Sharing.UNKNOWN
 
+    def keep_copies(self, copies: Copies, on_device: bool) -> None:
+        """Make the copies that a plan has room for. Without `on_device`, leave that room free for now."""
+        if self.device.streams is not None:
+            self.weights.set_cached(False)
+            self.weights.set_narrow(copies.narrow, copies.narrow_home)
+            self.weights.set_cached(on_device and copies.cached)
+            self.gradients.sender.set_summing(on_device and copies.summed and self.gradients.trains)
+
+    def copy_bytes(self) -> Iterator[tuple[Place, int]]:
+        if (narrow := self.weights.narrow) is not None and narrow.extent is not None:
+            yield narrow.extent.region.home, narrow.extent.nbytes
+        yield place_of(self.device.device), self.weights.cached_bytes + self.gradients.sender.summing_bytes
+
     def evict(self, kind: str) -> tuple[int, int]:
         """Send one field of `homes` to the disk. Return the bytes that it took in RAM, and about what it would."""
         self.homes = self.homes._replace(**{kind: "disk"})  # type: ignore[arg-type]
@@ -157,6 +172,7 @@ class ParamGroup:
 
     def set_guards(self, on: bool) -> None:
         self.is_guarded, self.sharing = on, Sharing.UNKNOWN
+        self.weights.make_stale()
         self.escaped |= not on
         for slot in self.slots:
             if on:
@@ -233,6 +249,7 @@ class ParamGroup:
             if self.device.host.failure is None:
                 self.before_any_use(Access.REPLACE)
                 self.gradients.reveal()
+                self.keep_copies(Copies(), on_device=False)
         finally:
             self.pending_update = None
             self.set_guards(False)

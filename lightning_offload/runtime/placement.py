@@ -83,6 +83,8 @@ class Placement:
                 sizes[home_of(leaf) if leaf.is_cpu else place_of(leaf.device)] += leaf.nbytes
         for extent in (extent for group in self.groups for extent in group.gradients.extents() if extent.is_empty()):
             sizes[extent.region.home] += extent.nbytes
+        for place, nbytes in (pair for group in self.groups for pair in group.copy_bytes()):
+            sizes[place] += nbytes
         return sizes
 
     def require_disk(self, plan: Plan, what: Inputs) -> None:
@@ -325,7 +327,7 @@ class Placement:
 
 
 def _cut_groups(plan: Plan, what: Inputs) -> Iterable[list[_Member]]:
-    groups, seen = defaultdict(list), set()
+    groups, seen, tables = defaultdict(list), set(), set().union(*plan.looked_up.values())
     for key, param in what.layout.tensors.items() if plan.offloads else ():
         homes, users = plan.homes[key], what.layout.users[key]
         if isinstance(homes.weight, int) or not isinstance(param, nn.Parameter):
@@ -337,7 +339,7 @@ def _cut_groups(plan: Plan, what: Inputs) -> Iterable[list[_Member]]:
             # Quantized weights may share a table, and a scalar parameter may meet tensors of any device.
             if id(tensor) not in seen and _is_regular(tensor) and (tensor.dim() or tensor is not param):
                 seen.add(id(tensor))
-                kind = tensor.dtype, tensor.requires_grad, key in what.cast, key in plan.small
+                kind = tensor.dtype, tensor.requires_grad, key in what.cast, key in plan.small, key in tables
                 groups[tuple(users), homes, kind].append(_Member(key, tensor))
     return groups.values()
 

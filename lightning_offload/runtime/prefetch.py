@@ -33,6 +33,7 @@ class Prefetcher:
     def begin_pass(self, training: bool) -> None:
         with self._device.lock, plain_torch():
             self.current = None
+            self._device.passes += 1
             self._order = self._orders[training]
             self._order.restart()
             for block in self._held:
@@ -50,7 +51,7 @@ class Prefetcher:
             self.current, self.first_seen[block] = block, None
             if block.has_loose:
                 block.loose_pages.fetch(block.loose())
-            for group in block.groups:
+            for group in block.fetched:
                 self.load(group)
             for distance, following in enumerate(ahead, 1):
                 self._prefetch(following, uploads=distance <= self.lookahead)
@@ -59,18 +60,18 @@ class Prefetcher:
 
     def load(self, group: ParamGroup) -> None:
         """Wait for a group of the current block. Call it under the device's lock and `plain_torch()`."""
-        if group.weights.state is not Fetch.UPLOADED:
+        if not group.weights.is_at_hand:
             group.finish_update()
-            group.weights.fetch(group.is_exclusive())
+            group.weights.fetch()
             group.weights.upload(needed=True)
 
     def _prefetch(self, block: Block, uploads: bool) -> None:
         if block.has_loose:
             block.loose_pages.fetch(block.loose())
-        for group in block.groups:
+        for group in block.fetched:
             # A copy that is made early is right only if no write can get past the guards. Pages are never stale.
             if group.pending_update is None and (self._device.streams is None or group.is_exclusive()):
-                group.weights.fetch(exclusive=True)
+                group.weights.fetch()
                 if uploads:
                     group.weights.upload(needed=False)
 

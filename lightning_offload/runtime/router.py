@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_offload.compat import torch as compat
-from lightning_offload.runtime import access, guards, stand_ins
+from lightning_offload.runtime import access, guards, lookup, stand_ins
 from lightning_offload.runtime.access import Access, Guarded
 from lightning_offload.runtime.blocks import Block
 from lightning_offload.runtime.device import Device
@@ -152,6 +152,12 @@ class Router:
         if name in access.DEVICE_QUERIES:
             with compat.internal():
                 return func(torch.empty(0, device=slots[0].group.device.device), *args[1:])
+        if (
+            name == "embedding"
+            and slots[0].group in scope.block.tables
+            and lookup.is_lookup(func, args, kwargs, slots[0])
+        ):
+            return lookup.look_up(args[0], slots[0], **kwargs)
         if (dtype := self._cast_of(name, args, slots)) is not None:
             slot = guards.owner_of(args[1])
             if slot not in scope.uses or not scope.uses[slot].may_be_edited:
@@ -182,6 +188,7 @@ class Router:
 
     def _cast(self, slot: Slot, dtype: torch.dtype) -> Tensor:
         slot.group.device.host.meter.shortcuts["cast_weight"] += 1
+        slot.group.device.cast_dtype = dtype
         with compat.plain_torch():
             cast, trains = self.origin(slot, dtype).copy(), slot.param.requires_grad
         return stand_ins.link(slot, cast) if trains and torch.is_grad_enabled() else cast

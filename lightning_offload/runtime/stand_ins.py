@@ -12,6 +12,7 @@ from lightning_offload.compat import torch as compat
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access
 from lightning_offload.runtime.blocks import Block
+from lightning_offload.runtime.gradient_store import Rows, on_host
 from lightning_offload.runtime.param_group import Slot
 from lightning_offload.runtime.prefetch import Prefetcher
 from lightning_offload.storage.tensors import Geometry, has_storage, view_of
@@ -34,6 +35,9 @@ class Origin(NamedTuple):
         with device.lock:
             prefetcher.visit(block)
             prefetcher.load(group)
+            if group.weights.form not in (group.dtype, dtype):
+                group.weights.expect_wide()
+                prefetcher.load(group)
             if dtype is not None and (storage := group.weights.casts.get((slot.index, dtype))) is not None:
                 return view_of(storage, dtype, cell.shape, cell.strides)
             if device.streams is None:
@@ -43,9 +47,9 @@ class Origin(NamedTuple):
                 view_of(storage, dtype, cell.shape, cell.strides).copy_(slot.param)
                 copy = view_of(storage, dtype, cell.shape, cell.strides)
             else:
-                copy = view_of(group.weights.on_device(slot.index), group.dtype, cell.shape, cell.strides)
-                copy = copy if dtype is None else copy.to(dtype)
-            if dtype is not None and compat.in_backward():
+                copy = view_of(group.weights.on_device(slot.index), group.weights.form, cell.shape, cell.strides)
+                copy = copy if dtype in (None, group.weights.form) else copy.to(dtype)
+            if dtype not in (None, group.weights.form) and compat.in_backward():
                 group.weights.casts[slot.index, dtype] = copy.untyped_storage()
         copy.untyped_storage().origin = self  # type: ignore[attr-defined]
         return copy
@@ -59,28 +63,30 @@ class StandIn(torch.autograd.Function):
     """Makes the copy in forward, and in backward sends its gradient home without waiting for it."""
 
     @staticmethod
-    def forward(ctx: Any, param: Tensor, slot: Slot, copy: list[Tensor]) -> Tensor:
-        ctx.slot = slot
+    def forward(ctx: Any, param: Tensor, slot: Slot, copy: list[Tensor], rows: Tensor | None) -> Tensor:
+        ctx.slot, ctx.rows = slot, rows
         ctx.stands_for = param  # For the user's AsyncGradientBucket, to which a compiled layer pushes `self.weight`.
         ctx.set_materialize_grads(False)
         return copy.pop()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        slot, node = ctx.slot, ctx.next_functions[0][0]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        slot, rows, node = ctx.slot, ctx.rows, ctx.next_functions[0][0]
+        if grad is None:
+            return None, None, None, None
         # Neither autograd.grad nor create_graph=True only adds to `.grad`.
-        accumulates = grad is not None and not torch.is_grad_enabled() and compat.will_accumulate(node)
-        if grad is None or (accumulates and slot.group.gradients.offer(slot.index, grad, node)):
-            return None, None, None
+        accumulates = not torch.is_grad_enabled() and compat.will_accumulate(node)
+        if accumulates and slot.group.gradients.offer(slot.index, grad if rows is None else Rows(rows, grad), node):
+            return None, None, None, None
         with compat.internal():
-            return grad.to("cpu"), None, None
+            return on_host(grad if rows is None else Rows(rows, grad), slot.cell), None, None, None
 
 
-def link(slot: Slot, copy: Tensor) -> Tensor:
-    """Return `copy` as a function of its parameter."""
+def link(slot: Slot, copy: Tensor, rows: Tensor | None = None) -> Tensor:
+    """Return `copy` as a function of its parameter, or of some distinct `rows` of it."""
     # The parameter is no input of a `torch.func` transform around us, so the link is made outside any.
     with compat.internal(), compat.outside_transforms() if compat.in_transform() else nullcontext():
-        linked = StandIn.apply(slot.param, slot, [copy])
+        linked = StandIn.apply(slot.param, slot, [copy], rows)
         # Autograd gives `.grad` its gradient as soon as that exists, and hooks may look.
         compat.run_when_ready(linked.grad_fn)
     return linked

@@ -1,15 +1,16 @@
 """A group's weights: their home on the host, and their way from there to where they compute."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from lightning_offload.compat.torch import plain_torch
+from lightning_offload.compat.torch import plain_torch, storage_users
 from lightning_offload.runtime.device import Device
+from lightning_offload.runtime.narrow import NarrowCopy
 from lightning_offload.storage import mapped
 from lightning_offload.storage.disk import Job, Transfer
 from lightning_offload.storage.extent import Cell, Extent
@@ -54,7 +55,10 @@ class MappedPages:
 class Weights:
     """They lie in one extent, but for those that can't be moved and frozen ones that stay in the user's own file."""
 
-    def __init__(self, params: Sequence[Tensor], cells: Sequence[Cell], device: Device) -> None:
+    def __init__(
+        self, params: Sequence[Tensor], cells: Sequence[Cell], device: Device, is_exclusive: Callable[[], bool]
+    ) -> None:
+        self._is_exclusive = is_exclusive
         self._params, self._cells, self._device, self._host = params, cells, device, device.host
         self._dtype, self._home = params[0].dtype, "cpu"
         self.extent = Extent.around(self._host, cells, params)
@@ -66,7 +70,13 @@ class Weights:
         self._source: Tensor | None = None
         self._lease: Lease | None = None
         self.casts: dict[tuple[int, torch.dtype], UntypedStorage] = {}  # Backward needs one again after recomputing.
-        self._reader: torch.Event | None = None  # Of the last upload straight from the extent.
+        self._reader: torch.Event | None = None  # Of the last upload straight from an extent.
+        self.narrow: NarrowCopy | None = None  # If they cross the link in 16 bits.
+        self.form = self._dtype  # Of what is being read, or has been uploaded.
+        self._wide_until = -1  # The last pass that is expected to need all 32 bits.
+        self._cache: Lease | None = None  # Memory of their own on the device, where a copy stays until it is stale.
+        self._is_stale = False
+        self._waiting_stream: int | None = None  # The id of one that has waited for the upload.
 
     # The home
 
@@ -122,24 +132,78 @@ class Weights:
         _separate(self._params)
         return True
 
-    # The way to the computation. These take the device's lock, since any thread may use a weight.
+    # Copies that last
 
-    def fetch(self, exclusive: bool) -> None:
+    @property
+    def link_bytes(self) -> int:
+        """The size in which the plan has them cross the link."""
+        return self._cells[-1].stop * (self._dtype.itemsize if self.narrow is None else 2)
+
+    @property
+    def cached_bytes(self) -> int:
+        return 0 if self._cache is None else self._cache.stop
+
+    def set_narrow(self, on: bool, home: Home | None) -> None:
+        if (self.narrow and self.narrow.home, self.narrow is not None) != (home, on):
+            self.drop()
+            self.narrow = NarrowCopy(self._cells, self._host, home) if on else None
+
+    def set_cached(self, on: bool) -> None:
+        """Give the weights memory of their own on the device, or take it back."""
+        if on or self._cache is not None:
+            self._release()
+        if self._cache is not None:
+            self._device.weights.retire(self._cache)
+        self._cache = self._device.weights.own(self.link_bytes) if on else None
+
+    def make_stale(self) -> None:
+        """Note that the weights may change without a guard hearing of it. It waits for nothing."""
+        self._is_stale = True
+        if self.narrow is not None:
+            self.narrow.is_current = False
+
+    # The way to the computation. Call these under the device's lock, since any thread may use a weight.
+
+    @property
+    def is_at_hand(self) -> bool:
+        return self.state is Fetch.UPLOADED and not self._is_stale
+
+    def expect_wide(self) -> None:
+        """Have them at hand in full width, in this pass and the next."""
+        self._wide_until = self._device.passes + 1
+        if self.form != self._dtype:
+            self._release()
+
+    def fetch(self) -> None:
         """Start bringing the weights into RAM, and for an accelerator into pinned memory."""
+        if self._is_stale and self._device.streams is not None:
+            self._release()
         if self.state is not Fetch.HOME:
             return
-        extent, host = self.extent if self.are_attached else None, self._host
+        extent, self.form, self._is_stale = self.extent if self.are_attached else None, self._dtype, False
         if self._device.streams is None:
             self.pages.fetch(
-                self._params if extent is None else extent.flat.chunk(1 + (extent.nbytes > 2 * host.chunk))
+                self._params if extent is None else extent.flat.chunk(1 + (extent.nbytes > 2 * self._host.chunk))
             )
-        elif extent is not None and exclusive and host.pinner.pin(extent.region):
+        elif self.narrow is not None and self._wide_until < self._device.passes and self._is_exclusive():
+            self.form = self._device.cast_dtype
+            if (stored := self.narrow.stored(self.form)) is not None:
+                self._fetch_from(stored)
+            else:
+                self.wait_for_upload()
+                self._source, job = self.narrow.make(self.form, self._params, extent)
+                self._jobs = [job]
+        else:
+            self._fetch_from(extent)
+        self.state = Fetch.READING
+
+    def _fetch_from(self, extent: Extent | None) -> None:
+        if extent is not None and self._is_exclusive() and self._host.pinner.pin(extent.region):
             self._source = extent.flat
         else:
             # Also for weights that have aliases: the user could write to those while a copy still reads them.
-            self._source = host.buffers.take(self._cells[-1].stop, self._dtype)
+            self._source = self._host.buffers.take(self._cells[-1].stop, self.form)
             self._jobs = [self._gather(self._source)] if extent is None else self._read(extent, self._source)
-        self.state = Fetch.READING
 
     def _read(self, extent: Extent, buffer: Tensor) -> list[Job]:
         step, disk = 8 * self._host.piece_length, self._host.disk
@@ -168,24 +232,36 @@ class Weights:
             if needed:
                 self.pages.wait()
             return
-        self._host.disk.wait(self._jobs)
-        source, staging = self._source, self._device.weights
+        self._host.wait(self._jobs)
+        source = self._source
         assert source is not None
-        if (lease := staging.demand(source.nbytes) if needed else staging.take(source.nbytes)) is None:
+        if (lease := self._lease_for(source.nbytes, needed)) is None:
             return
-        copy = streams.upload(source, flat_over(lease.storage, self._dtype), lease.after)
-        if self._jobs:
-            streams.hold_buffer(copy)
-        else:
+        copy = streams.upload(source, flat_over(lease.storage, self.form), lease.after)
+        extents = self.extent, None if self.narrow is None else self.narrow.extent
+        if any(each is not None and source is each.flat for each in extents):
             self._reader = copy.event
+        else:
+            streams.hold_buffer(copy)
         self._host.meter.shortcuts["prefetch"] += not needed
+        self._host.meter.shortcuts["narrow_copy"] += self.form != self._dtype
         lease.after, self._lease, self._source, self._jobs, self.state = [copy.event], lease, None, [], Fetch.UPLOADED
+        self._waiting_stream = None
+
+    def _lease_for(self, nbytes: int, needed: bool) -> Lease | None:
+        staging, cache = self._device.weights, self._cache
+        # The model may have kept a stand-in, whose values must not change.
+        if cache is not None and cache.stop == nbytes and self._is_exclusive() and not storage_users(cache.storage):
+            return cache
+        return staging.demand(nbytes) if needed else staging.take(nbytes)
 
     def on_device(self, index: int) -> UntypedStorage:
         """Return a new storage over one uploaded weight, which kernels on the current stream may use."""
         assert self._lease is not None
-        self._kernels_wait_for_upload(self._lease)
-        cell, size = self._cells[index], self._dtype.itemsize
+        if (stream := torch.accelerator.current_stream(self._device.device).stream_id) != self._waiting_stream:
+            self._kernels_wait_for_upload(self._lease)
+            self._waiting_stream = stream
+        cell, size = self._cells[index], self.form.itemsize
         return self._lease.storage[cell.start * size : cell.stop * size]
 
     def _kernels_wait_for_upload(self, lease: Lease) -> None:
@@ -193,15 +269,28 @@ class Weights:
         self._device.streams.kernels_wait(lease.after[0])
 
     def release(self) -> None:
-        """Let go of the pages and the copy. Stand-ins that are still on the copy keep it."""
+        """Let go of the pages and of a copy that isn't cached. Stand-ins that are still on the copy keep it."""
+        if self._lease is None or self._lease is not self._cache or self._is_stale:
+            self._release()
+        else:
+            self.casts = {}
+            self._host.meter.shortcuts["cached_weight"] += 1
+
+    def _release(self) -> None:
         self.casts = {}
         if self.state is not Fetch.HOME:
             lease, jobs = self._lease, self._jobs
             self._lease, self._source, self._jobs, self.state = None, None, [], Fetch.HOME
-            if lease is not None:
+            if lease is not None and lease is self._cache:
+                self._upload_waits_for_kernels(lease)
+            elif lease is not None:
                 self._device.weights.give_back(lease)
             self.pages.evict()
-            self._host.disk.wait(jobs)
+            self._host.wait(jobs)
+
+    def _upload_waits_for_kernels(self, cache: Lease) -> None:
+        assert self._device.streams is not None
+        cache.after.append(self._device.streams.now())
 
     def begin_update(self, indices: Iterable[int]) -> Extent | None:
         """Let go of the copies of weights that an update is about to change.
@@ -209,15 +298,20 @@ class Weights:
         Return the extent in which the update must leave their new values in 16 bits, if there is one.
         """
         with self._device.lock:
-            self.release()
-        return None
+            self._release()
+        if (narrow := self.narrow) is None:
+            return None
+        is_whole = len(set(indices)) == len(self._cells)
+        narrow.is_current = narrow.extent is not None and (narrow.is_current or is_whole) and self._is_exclusive()
+        return narrow.extent if narrow.is_current else None
 
     def drop(self) -> None:
         """Prepare for a change: no copy may outlive it, and none may still be reading."""
         self.casts = {}
         if self._device.streams is not None:
             with self._device.lock, plain_torch():
-                self.release()
+                self.make_stale()
+                self._release()
             self.wait_for_upload()
 
     def wait_for_upload(self) -> None:

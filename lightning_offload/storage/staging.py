@@ -62,6 +62,13 @@ class StagingBuffer:
                 self._lent.append(lease := Lease(self._allocate(nbytes), None, 0, [self._streams.now()]))
             return lease
 
+    def own(self, nbytes: int) -> Lease:
+        """Return memory from torch's allocator, which is the holder's until it is retired."""
+        return Lease(self._allocate(nbytes), None, nbytes, [self._streams.now()])
+
+    def retire(self, lease: Lease) -> None:
+        self._before_reuse_by_kernels(lease.after)
+
     def give_back(self, lease: Lease) -> None:
         """End a lease. Its memory is used again once no tensor is on it, and `lease.after` and the kernels are done."""
         with self._lock:

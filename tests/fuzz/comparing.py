@@ -16,6 +16,7 @@ from tests.fuzz import module as modules
 from tests.fuzz import zero_tensors
 
 SHORTCUTS = ["late_update", "held_gradient", "cast_weight", "prefetch", "replay", "offloaded_activation"]
+SHORTCUTS += ["narrow_copy", "cached_weight", "summed_gradient", "host_lookup"]
 PATHS = ["offloaded", "by_device_budget", "by_ram_budget", *SHORTCUTS]
 # Tensors of a few kilobytes then take the paths of large ones, and the largest go in several pieces.
 _LOWERED = {
