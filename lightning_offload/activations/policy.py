@@ -182,12 +182,22 @@ class Activations:
             return
         with self._lock, compat.plain_torch():
             # The last block's copies have had this block's time to finish.
-            while self._leaving:
-                if stash := self._leaving.pop()():
-                    stash.free_source()
+            self._free_sources()
+            before = self.kept.now[place]
             self._send_away(place, limit)
+            if not self._has_room(place, before - self.kept.now[place], self.largest[place]):
+                self._free_sources()
             if place != "cpu":
                 self._send_away("cpu", self.allowance["cpu"])
+
+    def _free_sources(self) -> None:
+        while self._leaving:
+            if stash := self._leaving.pop()():
+                stash.free_source()
+
+    def _has_room(self, place: Place, moving: int, running: int) -> bool:
+        """Tell whether activations may be on their way while a block runs. A block's inputs always may."""
+        return moving <= max(self.largest[place] // 4, self.allowance[place] - self.kept.now[place] - running)
 
     def _send_away(self, place: Place, limit: int) -> None:
         for stash in list(self._oldest_first) if self.kept.now[place] > limit else ():
@@ -288,12 +298,21 @@ class Activations:
         if not call.unpacking:
             call.unpacking, previous = True, call.previous and call.previous()
             with self._lock, compat.plain_torch():
-                for stash in call.live_stashes() + (previous.live_stashes() if previous else []):
+                for stash in call.live_stashes():
+                    stash.start_back()
+                for stash in previous.live_stashes() if previous and self._has_room_beside(call, previous) else ():
                     stash.start_back()
         with compat.internal():
             if (tensor := saved.in_place()) is not None:
                 return tensor
         return self._load(saved)
+
+    def _has_room_beside(self, call: Call, previous: Call) -> bool:
+        """Tell whether the block before may come back while this one runs backward."""
+        place = place_of(previous.block.device.device)
+        away = sum(stash.nbytes for stash in previous.live_stashes() if stash.place != place)
+        to_replay = max(0, call.nbytes - sum(stash.nbytes for stash in call.live_stashes()))
+        return self._has_room(place, away, to_replay)
 
     def _load(self, saved: Saved) -> Tensor:
         builds_graph = torch.is_grad_enabled()

@@ -60,10 +60,12 @@ class Device:
         for buffer in self._staging.values():
             buffer.close()
         self.casts.clear()
-        streams = self.streams
-        self._staging = {
-            name: StagingBuffer(streams, size, name in rewinding) for name, size in sizes.items() if streams
-        }
+        streams, self._staging = self.streams, {}
+        if streams is not None:
+            # What lasts must not be cut from a larger block that the allocator has cached, which could then never go.
+            with torch.accelerator.device_index(self.device.index):
+                torch.accelerator.empty_cache()
+            self._staging = {name: StagingBuffer(streams, size, name in rewinding) for name, size in sizes.items()}
 
     def close(self) -> None:
         self.reserve()

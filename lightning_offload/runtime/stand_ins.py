@@ -15,6 +15,7 @@ from lightning_offload.runtime.blocks import Block
 from lightning_offload.runtime.gradient_store import Rows, on_host
 from lightning_offload.runtime.param_group import Slot
 from lightning_offload.runtime.prefetch import Prefetcher
+from lightning_offload.runtime.weights import Kept
 from lightning_offload.storage.tensors import Geometry, has_storage, view_of
 
 
@@ -49,7 +50,7 @@ class Origin(NamedTuple):
             else:
                 copy = view_of(group.weights.on_device(slot.index), group.weights.form, cell.shape, cell.strides)
                 copy = copy if dtype in (None, group.weights.form) else copy.to(dtype)
-            if dtype not in (None, group.weights.form) and compat.in_backward():
+            if dtype not in (None, group.weights.form) and (compat.in_backward() or group.weights.kept is Kept.CASTS):
                 group.weights.casts[slot.index, dtype] = copy.untyped_storage()
         copy.untyped_storage().origin = self  # type: ignore[attr-defined]
         return copy

@@ -26,6 +26,13 @@ class Fetch(Enum):
     UPLOADED = 3  # The copy to the device has been started.
 
 
+class Kept(Enum):
+    """What stays in RAM between a block's calls, while the CPU generates."""
+
+    PAGES = 1
+    CASTS = 2
+
+
 class MappedPages:
     """The pages of mapped tensors, in RAM while their block computes."""
 
@@ -75,6 +82,7 @@ class Weights:
         self.form = self._dtype  # Of what is being read, or has been uploaded.
         self._wide_until = -1  # The last pass that is expected to need all 32 bits.
         self._cache: Lease | None = None  # Memory of their own on the device, where a copy stays until it is stale.
+        self.kept: Kept | None = None
         self._is_stale = False
         self._waiting_stream: int | None = None  # The id of one that has waited for the upload.
 
@@ -270,14 +278,17 @@ class Weights:
 
     def release(self) -> None:
         """Let go of the pages and of a copy that isn't cached. Stand-ins that are still on the copy keep it."""
-        if self._lease is None or self._lease is not self._cache or self._is_stale:
+        if self.kept is not None:
+            if self.kept is Kept.CASTS:
+                self.pages.evict()
+        elif self._lease is None or self._lease is not self._cache or self._is_stale:
             self._release()
         else:
             self.casts = {}
             self._host.meter.shortcuts["cached_weight"] += 1
 
     def _release(self) -> None:
-        self.casts = {}
+        self.casts, self.kept = {}, None
         if self.state is not Fetch.HOME:
             lease, jobs = self._lease, self._jobs
             self._lease, self._source, self._jobs, self.state = None, None, [], Fetch.HOME
@@ -307,7 +318,7 @@ class Weights:
 
     def drop(self) -> None:
         """Prepare for a change: no copy may outlive it, and none may still be reading."""
-        self.casts = {}
+        self.casts, self.kept = {}, None
         if self._device.streams is not None:
             with self._device.lock, plain_torch():
                 self.make_stale()

@@ -9,41 +9,57 @@ from lightning_offload.planning.blocks import split_model
 from lightning_offload.planning.costs import count_costs
 from lightning_offload.planning.machine import MACHINES, measure_machine, named_machine
 from lightning_offload.planning.placement import make_plan
-from lightning_offload.planning.timing import Workload, step_time
+from lightning_offload.planning.result import Copies
+from lightning_offload.planning.timing import Workload, device_share, host_passes, step_time
 from lightning_offload.planning.work import Work
 
 CARD = MACHINES["4090"]
 N = 8 * 4096**2
 
 
-def predict(place, forward_seconds, devices=(0,), machine=CARD, **options):
+def predict(place, forward_seconds, devices=(0,), machine=CARD, narrow=True, copies=None, **options):
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(8)))
     layout = split_model(model)
-    costs = count_costs(layout, [torch.optim.AdamW(model.parameters())], training=True)
+    cast = layout.tensors if narrow else ()
+    costs = count_costs(layout, [torch.optim.AdamW(model.parameters())], training=True, cast=cast)
     plan = make_plan(layout, costs, devices=devices, budgets={}, overhead={}, activations={}, device_map={"": place})
+    plan = replace(plan, copies=dict.fromkeys(costs, copies or Copies()))
     forward = Work(Counter(matmul16=int(forward_seconds * machine.flops["matmul16"])))
-    workload = Workload(costs, forward, forward * 2, **{"narrow": set(costs)} | options)
-    return step_time(plan, workload, machine)
+    return step_time(plan, Workload(costs, forward, forward * 2, **options), machine)
 
 
 def test_enough_work_hides_the_copies_and_the_update():
     time = predict("cpu", 1)
     assert time.seconds == pytest.approx(3) and time.bound == "compute"
-    assert time.traffic == (2 * 4 * N, 2 * N, 0, 0)
-    assert predict("cpu", 1, narrow=()).traffic == (2 * 4 * N, 4 * N, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "up", "down"),
+    [
+        ({"narrow": False}, 32, 16),
+        ({}, 32, 8),
+        ({"copies": Copies(True, "cpu")}, 16, 8),
+        ({"copies": Copies(True, "cpu", cached=True)}, 2, 8),
+        ({"copies": Copies(True, "cpu", cached=True, summed=True)}, 2, 4),
+    ],
+)
+def test_the_bytes_that_cross_the_link_for_four_batches(options, up, down):
+    host_updates_all = replace(CARD, ram_bandwidth=1e30)
+    assert predict("cpu", 1, machine=host_updates_all, accumulate=4, **options).traffic == (up * N, down * N, 0, 0)
 
 
 def test_with_little_work_the_update_bounds_the_forward_and_the_link_the_backward():
     time = predict("cpu", 0.003)
-    assert time.parts["optimizer"] + 0.003 == pytest.approx((28 + 4) * N / CARD.ram_bandwidth)
-    assert time.parts["link_stall"] + 0.006 == pytest.approx(4 * N / CARD.link)
+    share = device_share(CARD, 2, fused=True)
+    through_ram = 4 + share * (16 + 12) + (1 - share) * 4 * host_passes(2, fused=True)
+    assert time.seconds - 4 * N / CARD.link == pytest.approx(through_ram * N / CARD.ram_bandwidth)
     assert time.bound == "optimizer"
 
 
 def test_accumulation_moves_the_weights_for_each_batch_and_updates_once():
     one, four = predict("cpu", 0.02), predict("cpu", 0.02, accumulate=4)
-    assert four.traffic.host_to_device == 4 * one.traffic.host_to_device
+    assert four.traffic.host_to_device - one.traffic.host_to_device == 3 * 8 * N
     assert four.parts["optimizer"] == pytest.approx(one.parts["optimizer"]) and one.parts["optimizer"] > 0.02
 
 
