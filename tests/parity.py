@@ -1,7 +1,8 @@
 """Run one LightningModule under the stock Trainer and under offloading, and compare all that comes out."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import lightning as L
 import torch
@@ -10,6 +11,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_offload import OffloadCallback, OffloadStrategy
+from lightning_offload.planning.copies import Choice
+from lightning_offload.planning.result import Copies
 from lightning_offload.runtime import guards
 from tests import sim
 
@@ -88,6 +91,18 @@ class Placement:
 def engine_of(trainer):
     owners = [trainer.strategy, *trainer.callbacks]
     return next(owner.engine for owner in owners if isinstance(owner, OffloadStrategy | OffloadCallback))
+
+
+def keeping_copies(cached=False, summed=False):
+    """Give every offloaded tensor these copies on its device, whatever the cost model would choose."""
+
+    def fastest(plain, attempt, *_, **__):
+        plan = attempt(Choice(narrow=True), 1) or plain
+        offloaded = (key for key, homes in plan.homes.items() if not isinstance(homes.weight, int))
+        copies = {key: plan.copies.get(key, Copies())._replace(cached=cached, summed=summed) for key in offloaded}
+        return plain if "cpu" in plain.runs_on.values() else replace(plan, copies=copies)
+
+    return mock.patch("lightning_offload.planning.placement.fastest", fastest)
 
 
 def is_late(param):

@@ -98,7 +98,9 @@ def _train_offloaded(scenario, state_bytes):
     if scenario.home != "budget":
         homes = {f"net.blocks.{place}": layer.home for place, layer in enumerate(scenario.layers)}
         options["device_map"] = {"": scenario.home} | {name: home for name, home in homes.items() if home is not None}
-        return train(scenario, placement.offloaded)
+        words = (scenario.copies or "").split("_")
+        with parity.keeping_copies("cached" in words, "summed" in words) if scenario.copies else nullcontext():
+            return train(scenario, placement.offloaded)
     room = int(scenario.share * state_bytes / placement.devices) + 2048
     budgets = dict.fromkeys(range(scenario.devices), room) or {"cpu": psutil.Process().memory_info().rss}
     options["max_memory"] = budgets

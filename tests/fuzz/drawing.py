@@ -61,6 +61,11 @@ def draw(seed):
         activations=dice.choice(["auto", "auto", "keep", "offload", "recompute", "recompute"]),
         thresholds=dice.maybe(0.15, ["released"], "lowered"),
     )
+    scenario = replace(
+        scenario,
+        embeds=dice.maybe(0.25, ["table", "tied_table"], None),
+        copies=dice.maybe(0.6 * bool(devices) * (home != "budget"), ["cached", "summed", "cached_and_summed"], None),
+    )
     names = scenario.parameter_names()
     drawn = [each for _ in range(dice.choice([0, 0, 0, 1, 1, 1, 2, 3, 6])) for each in _actions(dice, scenario, names)]
     return fair(replace(scenario, actions=tuple(dict.fromkeys(drawn))))

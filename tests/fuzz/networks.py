@@ -135,6 +135,9 @@ class Network(nn.Module):
             Block(layer.kind, width, partial(at, "in_block", place), clock) for place, layer in enumerate(self.layers)
         )
         self.head = nn.Linear(width, width)
+        self.table = nn.Embedding(width, width, padding_idx=1) if scenario.embeds else None
+        if scenario.embeds == "tied_table":
+            self.table.weight = self.head.weight
         # An error is judged against its tensor's size, so no tensor starts at zero.
         for param in self.parameters():
             if param.dim() == 1:
@@ -154,6 +157,8 @@ class Network(nn.Module):
 
     def forward(self, x):
         x = self.stem(x)
+        if self.table is not None:
+            x = x + self.table((torch.arange(len(x), device=x.device) ** 2 + self.clock()) % x.shape[1]) / 4
         for place, (layer, block) in enumerate(zip(self.layers, self.blocks, strict=True)):
             for _ in range({"twice": 2, "sometimes": self.clock() % 3 != 1}.get(layer.role, 1)):
                 x = CALLS[layer.call](block, x)

@@ -25,6 +25,7 @@ class Scenario:
     # The model
     layers: tuple[Layer, ...] = (Layer(),)
     head: str = "plain"
+    embeds: str | None = None
     width: int = 16
     rows: int = 16
     loss: str = "plain"
@@ -47,6 +48,7 @@ class Scenario:
     devices: int = 0  # With none, the CPU computes.
     home: str = "disk"  # Of all that no layer's `home` names. With "budget", the engine chooses.
     share: float = 0.5  # The part of the training state that a budget has room for.
+    copies: str | None = None  # Those on the device, in place of what the cost model would choose.
     callback: bool = False
     activations: str = "auto"
     thresholds: str = "lowered"

@@ -8,12 +8,44 @@ import torch
 
 from tests.fuzz import campaign
 from tests.fuzz.actions import Action
-from tests.fuzz.comparing import SHORTCUTS, Verdict, differences, train_stock
+from tests.fuzz.comparing import SHORTCUTS, Verdict, differences, judge, train_stock
 from tests.fuzz.drawing import draw
 from tests.fuzz.scenario import Layer, Scenario
 
-# The later ones have each shown a fault.
-SEEDS = [*range(200), 762, 861, 2049, 2315, 2318, 2558, 2783, 3113]
+SEEDS = range(200)
+
+
+def on_a_device(layers, *actions, **fields):
+    """Each action is (verb, subject, route, moment, batch), on the first block's `up.weight`."""
+    made = tuple(Action(*each[:4], range(each[4], each[4] + 1), 0, "blocks.0.up.weight") for each in actions)
+    return Scenario(layers, actions=made, **{"devices": 1} | fields)
+
+
+# Each has shown a fault.
+FOUND = {
+    "new_data_before_a_checkpoint_runs_again": on_a_device(
+        (Layer(call="nested"),), ("write", "weight", "rebind", "on_before_backward", 4)
+    ),
+    "a_checkpoint_under_another_default_dtype": on_a_device((Layer(call="checkpoint"),), precision="64-true"),
+    "a_module_hook_after_a_weight_hook": on_a_device(
+        (Layer(),), ("keep", "weight", "address", "weight_hook", 2), ("read", "weight", "kept", "backward_hook", 2)
+    ),
+    "a_write_by_address_behind_a_prefetch": on_a_device(
+        (Layer(), Layer()),
+        ("keep", "weight", "address", "before_forward", 3),
+        ("write", "weight", "kept", "after_forward", 4),
+        home="cpu",
+    ),
+    "a_part_of_a_gradient_in_a_retained_graph": on_a_device(
+        (Layer(call="checkpoint"),),
+        ("read", "grad", "view", "forward_pre_hook", 0),
+        loss="weight_penalty",
+        loop="retained_graph",
+    ),
+    "a_write_under_a_gradient_penalty": on_a_device(
+        (Layer(),), ("write", "weight", "data", "after_forward", 3), loss="gradient_penalty"
+    ),
+}
 
 
 class Rounding(L.Callback):
@@ -65,6 +97,12 @@ def test_no_seed_differs_and_each_shortcut_is_taken():
     assert not differing, f"See why with: python -m tests.fuzz --shrink --seed {differing[0]}"
     assert reached["compared"] >= 0.95 * len(SEEDS)
     assert not [name for name in SHORTCUTS if not reached[name]]
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_what_the_fuzzer_has_found_stays_fixed(name):
+    verdict = judge(FOUND[name])
+    assert not (verdict.difference or verdict.refusal), verdict.details
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -87,4 +87,4 @@ def test_autocast_weights():
     others = Scaled(4, 4), nn.Linear(4, 4).double(), nn.Embedding(4, 4), nn.Linear(4, 4)
     model = nn.Sequential(nn.Linear(4, 4), *convs, *others)
     model[-1].weight = model[-2].weight
-    assert autocast_weights(split_model(model)) == {"0.weight", "1.weight"}
+    assert autocast_weights(split_model(model)) == {"0.weight", "1.weight", "5.weight"}  # It is only looked up.

@@ -201,6 +201,20 @@ def update_on_the_device():
     check(make, Placement.named("device"), limit_val_batches=0)
 
 
+def retire_memory_during_its_upload():
+    with device() as on:
+        on.reserve(weights=0)
+        lease, source = on.weights.own(SIZE), on.host.buffers.take(SIZE).fill_(1)
+        lease.after = [on.streams.upload(source, flat_over(lease.storage), lease.after).event]
+        on.weights.retire(lease)
+        reuse_by_a_kernel(flat_over(lease.storage))
+
+
+def train_with_copies(**options):
+    with parity.keeping_copies(cached=True, summed=True):
+        train(**options)
+
+
 offload = partial(train, activations="offload")
 WAITS = {
     "CopyStreams._upload_waits": train,
@@ -211,6 +225,9 @@ WAITS = {
     "CopyStreams.host_waits in close": partial(upload_from_buffers, then_close=True),
     "StagingBuffer._before_reuse_by_kernels in close": replace_the_staging_buffers,
     "StagingBuffer._before_reuse_by_kernels in _reclaim": train_without_staging,
+    "StagingBuffer._before_reuse_by_kernels in retire": retire_memory_during_its_upload,
+    "Weights._upload_waits_for_kernels": partial(train_with_copies, kind=Edited),
+    "GradientSender._kernels_wait_for_downloads in _add_to_sum": partial(train_with_copies, accumulate_grad_batches=2),
     "Device._before_reuse": partial(train, net=lone_weights),
     "Weights._kernels_wait_for_upload": train,
     "Weights.wait_for_upload in drop": partial(train, kind=Edited),
@@ -224,7 +241,7 @@ WAITS = {
     "Stash.free_source in start_back": offload,
     "Stash.free_source in storage": offload,
     "Stash.free_source in __del__": drop_a_stash_on_its_way_up,
-    "Stash.free_source in enforce": offloading_frees_the_device,
+    "Stash.free_source in _free_sources": offloading_frees_the_device,
     "Stash._wait_on_host in send_away": train_with_activations_on_disk,
     "Stash._wait_on_host in start_back": read_a_stash_back_from_a_slow_disk,
     "Stash._wait_on_host in __del__": drop_a_stash_on_its_way_down,
