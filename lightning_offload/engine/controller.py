@@ -77,6 +77,7 @@ class Controller:
         self._signature: object = None  # Of the model that the plan was made for.
         self._unallocated = 0  # The state that the plan puts in RAM, and the first step has yet to make.
         self._left_by_hooks: Sizes = {}  # As much of that as the base has.
+        self._error: BudgetError | None = None  # Met under an earlier plan, and kept until the run may stop.
         self._heap = ExitStack()
         # An earlier run's model lies in reference cycles, and some only come apart in a second pass.
         for _ in range(2):
@@ -87,6 +88,10 @@ class Controller:
     @property
     def is_tight(self) -> bool:
         return self.plan is not None and self.budget.is_tight(self.plan)
+
+    @property
+    def _has_chunked(self) -> bool:
+        return self._meter.shortcuts["chunked_logits"] > 0
 
     # Planning
 
@@ -224,7 +229,8 @@ class Controller:
             if self.executor.is_intercepting:
                 stack.enter_context(self.host_gauge.in_step())
                 stack.enter_context(self.executor.batch(training, continues))
-            classes, room = self.budget.model.classes, self.budget.logits_room(self.plan)
+            assert self.plan is not None
+            classes, room = self.budget.model.classes, self.budget.logits_room(self.plan, self._has_chunked)
             if BYTES_PER_LOGIT * classes * size.elements > room.limit:  # No batch has more tokens than elements.
                 stack.enter_context(DeferLargeLogits(classes, *room, self._meter))
             yield
@@ -233,7 +239,7 @@ class Controller:
         assert self.plan is not None
         schedule, idle = self.schedule, not self.executor.is_intercepting
         looks, earlier = schedule.looks(idle), schedule.size
-        if looks and may_stop and (error := self.overrun()):
+        if may_stop and (looks or self._error) and (error := self.overrun()):
             self._start_over()
             raise error
         pressed = looks and any(map(self._is_pressed, self.gauges))
@@ -243,9 +249,10 @@ class Controller:
         if decision.measure:
             self.budget.record(schedule.seen, self._measure(spare=pressed), replace=not pressed)
         if decision.plan:
+            self._error = self.overrun()  # The new plan starts with new peaks.
             self.executor.activations.expect(schedule.size.linear_growth(earlier))
             self._replan()
-        elif size.growth(schedule.seen) > 1 and self.plan.offloads:
+        elif size.growth(schedule.seen) > 1:
             self._empty_caches()  # The allocator can't cut larger tensors from what it has cached for smaller batches.
 
     def before_step(self) -> None:
@@ -346,15 +353,16 @@ class Controller:
             assert self.plan is not None
             passed = min(self._peak(place), gauge.peak_resident()) > self.budget.limits[place]
             if passed and place in self._settings.max_memory and self.budget.is_leanest(self.plan, place):
-                return self._explain(self.plan, place)
-        return None
+                errors = filter(None, (self._explain(self.plan, place), self._error))
+                return max(errors, key=lambda error: error.smallest if error.place == place else 0)
+        return self._error
 
     def _explain(self, plan: Plan, place: Place) -> BudgetError:
         budget, activations, size = self.budget, self.executor.activations, self.schedule.seen
         needs, peak = self._measure()[place], self._peak(place)
-        logits, chunked = BYTES_PER_LOGIT * budget.model.classes * size.tokens, self._meter.shortcuts["chunked_logits"]
+        logits, chunked = BYTES_PER_LOGIT * budget.model.classes * size.tokens, self._has_chunked
         with plain_torch():
-            smallest = budget.smallest(self._solve(True)[0], place, peak, needs, size, logits if chunked else 0)
+            smallest = budget.smallest(self._solve(True)[0], plan, place, peak, needs, size, logits if chunked else 0)
         return Overrun(
             place,
             budget.limits[place],
@@ -372,7 +380,7 @@ class Controller:
         assert self._job is not None
         self._reset_gauges()
         self.budget.forget()
-        self.schedule, self._signature = Schedule(self._job.training), None
+        self.schedule, self._signature, self._error = Schedule(self._job.training), None, None
 
     def close(self) -> None:
         self._job, self.inputs, self._widened = None, None, set()

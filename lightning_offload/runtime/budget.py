@@ -44,8 +44,7 @@ class Needs(NamedTuple):
 
     def scaled(self, size: BatchSize, measured: BatchSize) -> "Needs":
         """Allow for attention's square in what can't give way. Saved activations are held to their allowance."""
-        if (most := size.growth(measured)) == 1:
-            return self
+        most = size.growth(measured)
         # A block's temporaries are like its saved activations, but a small batch may have hidden them from the peak.
         transient = max(self.transient, 2 * self.running)
         return Needs(int(transient * most), int(self.running * most), int(self.saved * size.linear_growth(measured)))
@@ -97,14 +96,16 @@ class Budget:
         self.needs, self.size = dict(needs), joined
 
     def expected(self, size: BatchSize) -> dict[Place, Needs]:
-        return {
-            place: each.scaled(size, self.size) if place in self.computes else each
-            for place, each in self.needs.items()
-        }
+        """Return the needs for batches up to `size`. What a small batch has shown may be too little to scale up."""
+        expected, more = dict(self.needs), self.guess(size) - self.guess(self.size)
+        for place in self.computes if self.needs and size.growth(self.size) > 1 else ():
+            scaled = self.needs[place].scaled(size, self.size)
+            expected[place] = scaled._replace(transient=max(scaled.transient, self.needs[place].transient + more))
+        return expected
 
     def guess(self, size: BatchSize) -> int:
         """Return what a batch may need where it computes, before any has run."""
-        logits = self.logits_room(None).taken_by(BYTES_PER_LOGIT * self.model.classes * size.tokens)
+        logits = BYTES_PER_LOGIT * self.model.classes * size.tokens  # Only the loss can tell if they run in chunks.
         return logits + (_PER_TOKEN * self.model.width * size.tokens or _PER_ELEMENT * size.elements)
 
     def is_unprepared(self, plan: Plan, size: BatchSize) -> bool:
@@ -158,9 +159,10 @@ class Budget:
             return {place: min(room, (room + guess * (place in self.computes)) // 2) for place, room in left.items()}
         return {place: room + min(room, self.expected(size)[place].running) for place, room in left.items()}
 
-    def logits_room(self, plan: Plan | None) -> LogitsRoom:
+    def logits_room(self, plan: Plan, chunked: bool) -> LogitsRoom:
+        """Once logits were `chunked`, the needs have no room for whole ones, not even those of a smaller batch."""
         room = min(self.limits[place] - self.base[place] for place in self.computes)
-        leanest = plan is not None and any(self.is_leanest(plan, place) for place in self.computes)
+        leanest = chunked or any(self.is_leanest(plan, place) for place in self.computes)
         return logits_room(room, "cpu" in self.computes, leanest)
 
     def is_tight(self, plan: Plan) -> bool:
@@ -174,13 +176,16 @@ class Budget:
         spare = margin(place, self.limits[place])
         return used <= plan.smallest[place] + spare // 2 and self.limits[place] - used <= spare
 
-    def smallest(self, make: Make, place: Place, peak: int, needs: Needs, size: BatchSize, logits: int) -> int:
-        """Return a budget for a new run of the batch that took `peak` under the leanest plan.
+    def smallest(
+        self, make: Make, lean: Plan, place: Place, peak: int, needs: Needs, size: BatchSize, logits: int
+    ) -> int:
+        """Return a budget for a new run of the batch that took `peak` under the `lean` plan.
 
         That run starts with a guess, which may keep more state than the leanest plan, and lets larger `logits` run
         whole. So try the guess in ever larger budgets, until the batch's `needs` fit beside it.
         """
-        limit, lean = enough_for(place, peak), self.logits_room(None).chunk
+        # A second margin, since memory fragments in another way on another route to the same plan.
+        limit, chunk = enough_for(place, enough_for(place, peak)), self.logits_room(lean, True).chunk
         while place in self.computes:
             new = Budget(self.limits | {place: limit}, self.computes)
             new.model = self.model
@@ -191,7 +196,7 @@ class Budget:
                 break
             saved = min(new.allowance(plan, size)[place], needs.running + needs.saved)
             taken = self.base[place] + plan.resident[place] + plan.working[place] + max(saved, needs.running)
-            taken += needs.transient + max(0, new.logits_room(plan).taken_by(logits) - lean)
+            taken += needs.transient + max(0, new.logits_room(plan, False).taken_by(logits) - chunk)
             if taken <= new.ceiling(place):
                 break
             limit = int(limit * _STEP) + 1

@@ -31,6 +31,7 @@ class Schedule:
         self.has_begun = False  # Whether a training batch has.
         self._training = training
         self._batches = 0  # Under this plan, since the first step.
+        self._steps = int(not training)  # Under this plan.
         self._since_step = 0
 
     @property
@@ -45,7 +46,7 @@ class Schedule:
     def review(self, size: BatchSize, *, changed: bool, pressed: bool, idle: bool) -> Decision:
         """Before a batch. The engine is `idle` when it intercepts nothing, and then can't explain a peak."""
         grows = size.growth(self.size) > _SLACK
-        due = pressed or (self.trials > 0 and self._batches > 0)
+        due = pressed or (self.trials > 0 and self._batches > 0 and self._steps > 0)
         if grows or not self.size.elements:
             self.size = self.size.joined(size)
         measure = due and not idle
@@ -55,7 +56,7 @@ class Schedule:
         return Decision(measure, due or grows or changed)
 
     def planned(self) -> None:
-        self.seen, self._batches = BatchSize(), 0
+        self.seen, self._batches, self._steps = BatchSize(), 0, int(not self._training)
 
     def begin(self, size: BatchSize, training: bool) -> None:
         """A batch starts. An evaluation in a fit adds to the peaks, but is no trial of a plan for training."""
@@ -65,7 +66,7 @@ class Schedule:
         self.has_begun |= training
 
     def stepped(self) -> None:
-        self.has_stepped, self._since_step = True, 0
+        self.has_stepped, self._steps, self._since_step = True, self._steps + 1, 0
 
     def doubt(self) -> None:
         """Put the plan on trial, since the engine has had to depart from it."""

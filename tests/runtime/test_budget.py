@@ -47,6 +47,10 @@ def measure(budget, size, rates, replace=True):
     budget.record(BatchSize(size), needs, replace)
 
 
+def in_mib(*sizes):
+    return Needs(*(size * MIB for size in sizes))
+
+
 def used(plan, place):
     return plan.overhead[place] + plan.resident[place] + plan.working[place]
 
@@ -128,8 +132,20 @@ def test_only_a_batch_as_large_as_any_can_lower_the_needs(size, replace, expecte
 
 def test_needs_grow_with_the_batch_only_where_it_computes():
     budget = started(1000 * MIB, 0)
-    budget.record(BatchSize(2), {0: Needs(1, 2, 3), "cpu": Needs(1, 2, 3)}, True)
-    assert budget.expected(BatchSize(6)) == {0: (12, 6, 9), "cpu": (1, 2, 3)}
+    budget.record(BatchSize(2), {0: in_mib(1, 2, 3), "cpu": in_mib(1, 2, 3)}, True)
+    assert budget.expected(BatchSize(6)) == {0: in_mib(12, 6, 9), "cpu": in_mib(1, 2, 3)}
+
+
+def test_needs_that_a_small_batch_has_hidden_grow_by_the_guess():
+    budget = started(1000 * MIB)
+    budget.record(BatchSize(2), {"cpu": Needs(0, 0, 0)}, True)
+    assert budget.expected(BatchSize(6))["cpu"].transient == budget.guess(BatchSize(4)) > 0
+
+
+def test_logits_stay_in_chunks_once_they_were():
+    budget = started(1500 * MIB)
+    whole, chunked = (budget.logits_room(plan(budget), each) for each in (False, True))
+    assert whole.limit == 300 * MIB > chunked.limit == chunked.chunk == whole.chunk
 
 
 def test_a_longer_sequence_is_allowed_its_square_in_what_cannot_give_way():
@@ -137,9 +153,9 @@ def test_a_longer_sequence_is_allowed_its_square_in_what_cannot_give_way():
         return BatchSize.of(torch.empty(shape, dtype=torch.long))
 
     budget = started(1000 * MIB)
-    budget.record(shaped(4, 8), {"cpu": Needs(10, 2, 3)}, True)
+    budget.record(shaped(4, 8), {"cpu": in_mib(10, 2, 3)}, True)
     grown = [budget.expected(shaped(*shape))["cpu"] for shape in ((8, 8), (4, 16), (1, 32), (8, 4))]
-    assert grown == [(20, 4, 6), (40, 8, 6), (40, 8, 3), (10, 2, 3)]
+    assert grown == [in_mib(20, 4, 6), in_mib(40, 8, 6), in_mib(40, 8, 3), in_mib(10, 2, 3)]
 
 
 @quick
@@ -149,7 +165,7 @@ def test_the_budget_named_for_a_peak_holds_that_batch_under_the_first_guess_and_
     measure(budget, 10_000, Needs(MIB, 0, 0))
     lean = plan(budget)
     peak = BASE + lean.resident[place] + lean.working[place] + needs.transient + needs.running
-    limit = budget.smallest(make, place, peak, needs, BatchSize(size), logits=0)
+    limit = budget.smallest(make, lean, place, peak, needs, BatchSize(size), logits=0)
     again = started(limit, place)
     for _ in range(2):
         made = plan(again, size)

@@ -57,9 +57,9 @@ def test_a_batch_that_grows_is_measured_before_the_next(shapes):
     assert decisions[0][0].plan and decisions[1] == ((True, True), size_of(*longest))
 
 
-def test_equal_batches_are_measured_twice_once_the_optimizer_has_its_state():
-    decisions = list(run(Schedule(training=True), 8 * [(2, 8)], accumulate=2))
-    assert [index for index, decision in enumerate(decisions) if decision.plan] == [3, 4]
+def test_equal_batches_are_measured_twice_with_the_optimizers_state_and_a_step_each_time():
+    decisions = list(run(Schedule(training=True), 12 * [(2, 8)], accumulate=4))
+    assert [index for index, decision in enumerate(decisions) if decision.plan] == [5, 8]
 
 
 @pytest.mark.parametrize("cause", [{"changed": True}, {"pressed": True, "idle": True}])
