@@ -41,9 +41,17 @@ class Spill(EagerDispatchMode):
         kwargs = kwargs or {}
         if os.getpid() != self._pid or not hasattr(func, "is_view"):  # A forked child, or a higher-order operator.
             return func(*args, **kwargs)
-        result = args[0] if func in _OVERWRITING and self._overwrite(func, args, kwargs) else func(*args, **kwargs)
         if func.is_view:
+            return func(*args, **kwargs)
+        if (each_args := _for_each_tensor(func, args, kwargs)) is None:
+            return self._run(func, args, kwargs)
+        results = [self._run(func, each, kwargs) for each in each_args]
+        return None if results[0] is None else [result for (result,) in results]
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if (result := self._straight_to_disk(func, args, kwargs)) is not None:
             return result
+        result = args[0] if func in _OVERWRITING and self._overwrite(func, args, kwargs) else func(*args, **kwargs)
         with plain_torch():
             self._note(result, func.overloadpacket)
             inputs = [each for each in tree_leaves((args, kwargs)) if _is_large(each)]
@@ -63,6 +71,25 @@ class Spill(EagerDispatchMode):
                 self._advance(result.nbytes)
         return result
 
+    def _straight_to_disk(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """Write a result that RAM can't hold even for a moment, such as all gradients in one vector, to its home."""
+        if not (func is aten.cat.default or torch.Tag.pointwise in func.tags) or "out" in kwargs:
+            return None
+        packet = func.overloadpacket
+        with plain_torch():
+            inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+            if not any(map(_is_large, inputs)) or not all(each.is_cpu and has_storage(each) for each in inputs):
+                return None
+            sizes = [each.nbytes for each in inputs]
+            if self._holds(sum(sizes) if packet is aten.cat else max(sizes)) or "out" not in packet.overloads():
+                return None
+            meta_args, meta_kwargs = tree_map_only(Tensor, lambda each: each.to("meta"), (args, kwargs))
+            if not isinstance(like := func(*meta_args, **meta_kwargs), Tensor) or not like.numel():
+                return None
+            home = self._host.empty_like(like, "disk")
+            mapped.borrow(each.untyped_storage() for each in inputs)
+        return home.copy_(args[0]) if packet is aten.clone else packet(*args, **kwargs, out=home)
+
     def _overwrite(self, func: Any, args: Any, kwargs: Any) -> bool:
         """Fill a tensor on disk by direct I/O, if possible. A write through its mapping would fault each page in."""
         target = args[0]
@@ -77,7 +104,7 @@ class Spill(EagerDispatchMode):
                 if storage_id(source) == storage_id(target):
                     return False
                 mapped.borrow([source.untyped_storage()])
-            elif self._gauge.held() + 2 * target.nbytes < self._gauge.ceiling:
+            elif self._holds(2 * target.nbytes):
                 # In one piece, so that it draws the same random numbers.
                 source = func(torch.empty_like(target), *args[1:], **kwargs)
             else:
@@ -87,6 +114,10 @@ class Spill(EagerDispatchMode):
 
     def _note(self, result: Any, operator: Any) -> None:
         """Hear of each operator's result."""
+
+    def _holds(self, nbytes: int) -> bool:
+        """Tell whether RAM has room for a tensor on its way to the disk."""
+        return self._gauge.held() + nbytes < self._gauge.ceiling
 
     def _may_write(self, span: mapped.OwnSpan) -> bool:
         """Tell whether no other thread is writing to the pages at the ends of a span."""
@@ -137,6 +168,9 @@ class SpillInHooks(Spill):
         if on_device and has_storage(result) and result.nbytes >= tuning.TINY:
             self._count(result, is_copy=True)
 
+    def _holds(self, nbytes: int) -> bool:
+        return self.live("cpu") + nbytes < self._room()
+
     def _may_write(self, span: mapped.OwnSpan) -> bool:
         return span.nbytes == span.region.used
 
@@ -151,6 +185,19 @@ class SpillInHooks(Spill):
         storage, kind = tensor.untyped_storage(), (place_of(tensor.device), is_copy)
         self._live[kind] += storage.nbytes()
         weakref.finalize(storage, self._live.subtract, {kind: storage.nbytes()}).atexit = False
+
+
+def _for_each_tensor(func: Any, args: Any, kwargs: Any) -> list[tuple[Any, ...]] | None:
+    """Split a foreach operator's arguments, since it would make a result for every weight before any could leave."""
+    if not func.name().startswith("aten::_foreach_") or not isinstance(args[0], list | tuple) or "out" in kwargs:
+        return None
+    with plain_torch():
+        lists = [each for each in args if isinstance(each, list | tuple)]
+        packed = any(isinstance(each, Tensor) and each.ndim for each in args)  # A scalar for each, in one tensor.
+        if packed or len(set(map(len, lists))) > 1 or not any(map(_is_large, args[0])):
+            return None
+    indices = range(len(args[0]))
+    return [tuple([each[index]] if isinstance(each, list | tuple) else each for each in args) for index in indices]
 
 
 def _is_large(value: Any) -> bool:

@@ -46,3 +46,24 @@ def test_writing_to_a_spilled_tensor(tmp_path, name, dtype):
     host.close()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert home_of(actual[0]) == "disk" and (written == whole_pages(actual[0].nbytes) or name in OTHERS)
+
+
+WHOLE = {
+    "cat": lambda x, y: [torch.cat([x.view(-1), y.view(-1).double()])],
+    "clone": lambda x, y: [x.T.clone(), x[:, ::2].clone()],
+    "pointwise": lambda x, y: [x.neg(), x * 2, 1 - x.T, x.sub(y[0], alpha=3), x > y, x**2, x.clamp(max=0.5), x.sqrt()],
+    "foreach": lambda x, y: torch._foreach_add(torch._foreach_div([x, y], [2, 3]), [y, x], alpha=2),
+    "foreach_packed": lambda x, y: torch._foreach_addcmul([x, y], [y, x], [y, y], torch.tensor([2.0, 3.0])),
+    "in_place": lambda x, y: torch._foreach_mul_(both := [x.clone(), y.clone().add_(1)], 2) and both,
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_results_that_ram_cannot_hold(tmp_path, name):
+    host, inputs = Host(tmp_path / "offload"), (torch.rand(301, 283), torch.rand(301, 283))
+    expected = WHOLE[name](*inputs)
+    with Spill(host, HostGauge(0), threshold=0, advance=None):
+        actual = WHOLE[name](*inputs)
+    host.close()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
+    assert {home_of(each) for each in actual} == {"disk"}

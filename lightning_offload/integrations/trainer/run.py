@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
@@ -22,7 +22,9 @@ from lightning_offload.integrations.common import building
 from lightning_offload.integrations.common.announcer import Announcer
 from lightning_offload.integrations.trainer import clipping
 from lightning_offload.integrations.trainer.checkpoint_io import within_budget
-from lightning_offload.integrations.trainer.import_name import either
+from lightning_offload.integrations.trainer.early_build import noticing_early_builds
+from lightning_offload.integrations.trainer.hooks import around_hooks
+from lightning_offload.integrations.trainer.import_name import either, inherits
 from lightning_offload.planning.sizes import BudgetError
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Run:
         self._setting_up, self._running = ExitStack(), ExitStack()
         self._is_running = True
         self._running.enter_context(clipping.using(self.engine.gradients, trainer.precision_plugin))
+        self._running.enter_context(around_hooks(trainer, self.engine.hook))
         self._stream_checkpoints()
 
     def _stream_checkpoints(self) -> None:
@@ -57,11 +60,18 @@ class Run:
     # Setting up
 
     def before_setup_hooks(self) -> None:
-        """Keep the copies of the model that setup hooks make, as weight averaging does, within the budgets."""
-        module = self._trainer.lightning_module
-        if not self.engine.fits_easily(module):
+        """Keep within the budgets what setup hooks make: the model itself, or a copy, as weight averaging does."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        self._running.enter_context(noticing_early_builds(self.engine, module))
+        self.engine.take_over(module)
+        is_large = not self.engine.fits_easily(module)
+        may_grow = not all(inherits(module, hook, LightningModule) for hook in ("setup", "configure_model"))
+        # That callback builds the model itself, and copies it to `module.device`. Older Lightnings lack its class.
+        averages = any(each.__name__ == "WeightAveraging" for cb in trainer.callbacks for each in type(cb).__mro__)  # type: ignore[attr-defined]
+        if is_large or (may_grow and averages):
             self._setting_up.enter_context(reporting_device(module, torch.device("cpu")))
-            self._setting_up.enter_context(self.engine.build())
+        if is_large or may_grow:
+            self._setting_up.enter_context(building.building(self.engine, nullcontext, None, False))
 
     def tensor_init_context(self, stock: object, empty_init: bool | None = None) -> AbstractContextManager[None]:
         precision = self._trainer.precision_plugin.tensor_init_context
@@ -71,6 +81,7 @@ class Run:
         self, stock: Callable[..., None], checkpoint: Mapping[str, Any], strict: bool = True
     ) -> None:
         module, weights = self._trainer.lightning_module, checkpoint["state_dict"]
+        self.engine.take_over(module)
         with building.loading_weights(self.engine, module, weights, self._shows_progress) as state_dict:
             stock({**checkpoint, "state_dict": state_dict}, strict=strict)
 
@@ -81,6 +92,7 @@ class Run:
         assert strategy.accelerator is not None and strategy.model is not None
         strategy.accelerator.setup(trainer)
         fitting, module = trainer.state.fn == TrainerFn.FITTING, trainer.lightning_module
+        engine.take_over(module)
         with self._within_budget():
             strategy.model = strategy.precision_plugin.convert_module(strategy.model)
         strategy.model = setup_model(strategy, strategy.model)
@@ -164,10 +176,16 @@ class Run:
     def teardown(self, stock: Callable[[], None]) -> None:
         """Lightning calls this however the run ends. It brings what is on the devices to the host."""
         self._is_running = False
-        with self._running, _keeping_first_error(self._trainer), self._setting_up, self.engine.closing():
+        with self._running, _keeping_first_error(self._trainer), self._setting_up, ExitStack() as stack:
+            try:
+                overrun = None if self._trainer.interrupted else self.engine.overrun()
+            finally:
+                stack.enter_context(self.engine.closing())
             self._setting_up.close()
             with self._within_budget() if self._strategy.root_device.type != "cpu" else nullcontext():
                 stock()
+            if overrun is not None:
+                rank_zero_warn(f"The run has finished, but its last batches passed a budget. {overrun}")
 
 
 @contextmanager
