@@ -291,8 +291,8 @@ class Activations:
 
     def _unpack(self, packed: tuple[Call, Any]) -> Tensor:
         call, saved = packed
-        if call.uses_weights:
-            self._prefetchers[call.block.device].visit(call.block)
+        if call.uses_weights and (prefetcher := self._prefetchers[call.block.device]).current is not call.block:
+            prefetcher.visit(call.block)
         if type(saved) is not Saved:
             return saved()
         if not call.unpacking:

@@ -10,11 +10,12 @@ are ATen's, on plain tensors, and nobody has asked for an address. Native code c
 block's first tape, and any with other operators, is also replayed at once and compared.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,6 +29,7 @@ from lightning_offload.storage.spill import UNINITIALISED
 from lightning_offload.storage.tensors import flat_over, has_storage, view_of
 
 aten = torch.ops.aten
+_PLAIN = frozenset({int, float, bool, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 _RESIZING = {aten.resize_, aten.resize_as_, aten.set_}
 _ADDRESSES = ADDRESSES | {"untyped_storage", "storage", "numpy", "__array__", "__dlpack__", "share_memory_"}
 
@@ -40,7 +42,8 @@ class Outside(NamedTuple):
     start: int | None = None  # None for the whole storage.
 
 
-class _Ref(NamedTuple):
+@dataclass(slots=True)
+class _Ref:
     """A tensor on a numbered storage."""
 
     number: int
@@ -50,12 +53,13 @@ class _Ref(NamedTuple):
     offset: int
 
 
-class _Op(NamedTuple):
+@dataclass(slots=True)
+class _Op:
     func: Any
     args: list[Any]
     kwargs: dict[str, Any]
     reads: set[int]
-    writes: set[int]
+    writes: Collection[int]
     makes: dict[int, int]  # The number of each new storage, by its position among the results.
     random_state: dict[torch.device, Tensor] | None
     grad_enabled: bool
@@ -127,7 +131,7 @@ class Tape(EagerDispatchMode):
         self.complete = True
         self._ops: list[_Op] = []
         self._count = 0
-        self._numbers: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+        self._numbers: dict[ref[UntypedStorage], int] = {}
         self._outside: dict[int, Outside] = {}
         self._blank: set[int] = set()
         self._wanted: WeakValueDictionary[int, Replayed] = WeakValueDictionary()
@@ -138,7 +142,7 @@ class Tape(EagerDispatchMode):
 
     def number_of(self, storage: UntypedStorage) -> int | None:
         """Return the number of a storage that the recorded operators have made."""
-        number = self._numbers.get(storage)
+        number = self._numbers.get(ref(storage))
         return None if number in self._outside or number in self._blank or not storage.resizable() else number
 
     def source_for(self, number: int, nbytes: int) -> Replayed:
@@ -151,22 +155,27 @@ class Tape(EagerDispatchMode):
             return func(*args, **kwargs)
         reads: set[int] = set()
         with internal():
-            noted = [self._note(each, reads) for each in args]
-            named = {name: self._note(each, reads) for name, each in kwargs.items()}
+            noted = [each if type(each) in _PLAIN else self._note(each, reads) for each in args]
+            named = {name: each if type(each) in _PLAIN else self._note(each, reads) for name, each in kwargs.items()}
             random_state = _random_state([*args, *kwargs.values()]) if traits.is_random else None
         result = func(*args, **kwargs)
-        writes: set[int] = set()
-        for position, name in traits.written:
-            value = noted[position] if position < len(noted) else named.get(name)
-            writes.update(each.number for each in (value if type(value) is list else [value]) if type(each) is _Ref)
-        self._blank -= writes
+        writes = self._note_writes(traits, noted, named) if traits.written else ()
         # Memory that is read but that no operator wrote was filled by a kernel which we can't see.
-        if (self._blank and reads & self._blank and not traits.is_blank) or any(map(self._is_read_only, writes)):
+        if self._blank and reads & self._blank and not traits.is_blank:
             self.complete = False
         with internal():
             makes = self._number_results(_listed(result), traits.is_blank)
         self._ops.append(_Op(func, noted, named, reads, writes, makes, random_state, torch.is_grad_enabled()))
         return result
+
+    def _note_writes(self, traits: _Traits, noted: list[Any], named: dict[str, Any]) -> set[int]:
+        writes: set[int] = set()
+        for position, name in traits.written:
+            value = noted[position] if position < len(noted) else named.get(name)
+            writes.update(each.number for each in (value if type(value) is list else [value]) if type(each) is _Ref)
+        self._blank -= writes
+        self.complete &= not any(map(self._is_read_only, writes))
+        return writes
 
     def _is_read_only(self, number: int) -> bool:
         return number in self._outside and not self._outside[number].is_snapshot
@@ -179,7 +188,7 @@ class Tape(EagerDispatchMode):
             self.complete = False
             return None
         storage, offset = value.untyped_storage(), int(value.storage_offset())
-        number = self._numbers.get(storage)
+        number = self._numbers.get(ref(storage))
         if number is None:
             if (outside := self._take(value)) is None:
                 self.complete = False
@@ -189,7 +198,7 @@ class Tape(EagerDispatchMode):
             if outside.start is not None:
                 offset -= outside.start // value.itemsize
             elif outside.is_snapshot:  # Copies of weights lie in reused buffers, whose storage says nothing.
-                self._numbers[storage] = number
+                self._numbers[ref(storage)] = number
         reads.add(number)
         return _Ref(number, value.dtype, value.shape, value.stride(), offset)
 
@@ -200,8 +209,8 @@ class Tape(EagerDispatchMode):
                 continue
             if not has_storage(result):
                 self.complete = False
-            elif (storage := result.untyped_storage()) not in self._numbers and "origin" not in vars(storage):
-                makes[position] = self._numbers[storage] = self._count = self._count + 1
+            elif ref(storage := result.untyped_storage()) not in self._numbers and "origin" not in vars(storage):
+                makes[position] = self._numbers[ref(storage)] = self._count = self._count + 1
                 if blank and result.numel():
                     self._blank.add(self._count)
         return makes
@@ -229,22 +238,29 @@ class Tape(EagerDispatchMode):
         """Run only the operators that lead to the wanted storages, and yield each of those after its last use."""
         needed, seen, ops = set(wanted), set[int](), []
         for op in reversed(self._ops):
-            touched = op.writes.union(op.makes.values())
+            touched = {*op.writes, *op.makes.values()}
             if not needed.isdisjoint(touched):
                 needed |= op.reads
                 last = ((op.reads | touched) & needed) - seen
                 seen |= last
                 ops.append((op, last))
         changed = set().union(*(op.writes for op, _ in ops))
-        storages: dict[int, UntypedStorage] = {}
+        tensors: dict[int, Tensor] = {}  # One on each storage.
 
         def restored(value: Any) -> Any:
             if type(value) is not _Ref:
                 return [restored(each) for each in value] if type(value) is list else value
-            if (storage := storages.get(value.number)) is None:
+            if (tensor := tensors.get(value.number)) is None:
                 storage = self._outside[value.number].source.storage()
-                storage = storages[value.number] = storage.clone() if value.number in changed else storage
-            return view_of(storage, *value[1:])
+                storage = storage.clone() if value.number in changed else storage
+            elif tensor.dtype is not value.dtype:
+                storage = tensor.untyped_storage()
+            elif (tensor.shape, tensor.stride(), tensor.storage_offset()) == (value.shape, value.strides, value.offset):
+                return tensor
+            else:
+                return tensor.as_strided(value.shape, value.strides, value.offset)
+            tensor = tensors[value.number] = view_of(storage, value.dtype, value.shape, value.strides, value.offset)
+            return tensor
 
         for op, last in reversed(ops):
             args, kwargs = [restored(each) for each in op.args], {k: restored(each) for k, each in op.kwargs.items()}
@@ -254,16 +270,19 @@ class Tape(EagerDispatchMode):
                 else:
                     with _random_state_of(op.random_state):
                         results = _listed(op.func(*args, **kwargs))
-            storages |= {number: results[at].untyped_storage() for at, number in op.makes.items() if number in needed}
+            for at, number in op.makes.items():
+                if number in needed:
+                    tensors[number] = results[at]
             del args, kwargs, results
             for number in last:
-                storage = storages.pop(number)
                 if number in wanted:
-                    yield number, storage
+                    yield number, tensors.pop(number).untyped_storage()
+                else:
+                    del tensors[number]
 
 
 def _listed(result: Any) -> list[Any]:
-    return [leaf for each in result for leaf in _listed(each)] if isinstance(result, list | tuple) else [result]
+    return [leaf for each in result for leaf in _listed(each)] if isinstance(result, (list, tuple)) else [result]
 
 
 def _random_state(inputs: list[Any]) -> dict[torch.device, Tensor]:

@@ -106,7 +106,7 @@ class SavedWeight:
         if self._origin is None:
             assert self._storage is not None
             return self._storage
-        return self._origin.copy().untyped_storage()
+        return self._origin.storage()
 
 
 class ResidentWatcher(Watcher):

@@ -96,7 +96,8 @@ class plain_torch:
     def __enter__(self) -> None:
         self._had_grad = torch.is_grad_enabled()
         self._contexts: list[Any] = []
-        self._enter(no_torch_function())
+        if not _C._is_torch_function_all_disabled():
+            self._enter(no_torch_function())
         if in_dispatch_mode():
             self._enter(_python_dispatch._disable_current_modes())
         if torch.is_inference_mode_enabled():
@@ -118,8 +119,8 @@ class plain_torch:
     def __exit__(self, *_: object) -> None:
         thread.depth -= 1
         _C._set_grad_enabled(self._had_grad)  # First, or a function mode would hear of it.
-        for context in reversed(self._contexts):
-            context.__exit__(None, None, None)
+        while self._contexts:
+            self._contexts.pop().__exit__(None, None, None)
 
 
 @contextmanager
@@ -264,6 +265,11 @@ def will_accumulate(node: Any) -> bool:
 def run_when_ready(node: Any) -> None:
     """Give a node the priority of autograd's own accumulation, ahead of all other nodes that are ready."""
     node._set_sequence_nr(2**64 - 2)
+
+
+def apply_untransformed(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return a function's `apply` without the Python that looks through its arguments for transformed tensors."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def sequence_number(node: Any) -> int:

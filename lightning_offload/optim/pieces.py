@@ -35,13 +35,13 @@ class Part:
     state: dict[str, Entry]
     made: dict[str, Any] = field(default_factory=dict)  # What the step adds to the state, or replaces in it.
 
-    @property
-    def sources(self) -> list[Source]:
-        return [self.weights, self.grad, *sources_of(self.state.values())]
+    def __post_init__(self) -> None:
+        self.state_sources = sources_of(self.state.values())
+        self.is_first = not self.state_sources
 
     @property
-    def is_first(self) -> bool:
-        return not sources_of(self.state.values())
+    def sources(self) -> list[Source]:
+        return [self.weights, self.grad, *self.state_sources]
 
 
 @dataclass(eq=False)
@@ -203,7 +203,7 @@ def _has_blocks(part: Part, block: int) -> bool:
     """Tell whether the state is as `Traits.block` says. That from a checkpoint of another version may not be."""
     if not block or part.is_first or not part.slot.param.is_contiguous():
         return False
-    arrays = (each for each in sources_of(part.state.values()) if not is_counter(each))
+    arrays = (each for each in part.state_sources if not is_counter(each))
     return all(_elements_per_value(each, part.slot.cell, block) for each in arrays)
 
 

@@ -30,7 +30,7 @@ from lightning_offload.runtime.gradient_sender import GradientSender
 from lightning_offload.runtime.gradient_store import Gradient, GradientStore, Rows, expand, on_host
 from lightning_offload.storage.extent import Cell
 from lightning_offload.storage.region import Home
-from lightning_offload.storage.tensors import has_storage, is_aliased, view_of
+from lightning_offload.storage.tensors import has_storage, is_aliased
 
 
 class GradientState(Enum):
@@ -145,7 +145,7 @@ class Gradients(Watcher):
         known = self._accumulators.get(index)
         if known is None or known.node is not node or self.is_forked:
             return False
-        with plain_torch(), self._device.lock:
+        with internal(), self._device.lock:
             param = self._params[index]
             before, after = gradient_hooks(param)
             if before or len(after) > 1 or len(known.node_hooks) > 1:
@@ -153,7 +153,8 @@ class Gradients(Watcher):
             if not (_is_plain(grad) and param.requires_grad and guards.work()):
                 return False
             if (earlier := self._device.arrived) is not None:
-                earlier.owner._receive_part(earlier.position, earlier.grad)
+                with plain_torch():
+                    earlier.owner._receive_part(earlier.position, earlier.grad)
             self._device.arrived = _Arrival(self, index, grad)
         return True
 
@@ -231,7 +232,7 @@ class Gradients(Watcher):
         return None
 
     def _after_accumulating(self, index: int, param: Tensor) -> None:
-        if not self.is_forked:
+        if not self.is_forked and self.store.home == "disk":
             with plain_torch(), self._device.lock:
                 if self.state(index) is GradientState.REAL:
                     self._send_home(index)
@@ -318,10 +319,7 @@ class Gradients(Watcher):
 
     def _show(self, index: int) -> None:
         if index not in self._shown:
-            shape = self._cells[index].shape
-            # It is never read. If it were, it would be noticed.
-            grad = view_of(_nan(self._dtype), self._dtype, shape, (0,) * len(shape))
-            self._params[index].grad = grad
+            grad = self._params[index].grad = _nans(self._dtype, self._cells[index].shape).data
             guards.guard(grad, self)
             self._shown[index] = weakref.ref(grad, partial(self._on_drop, id(grad)))
             self._device.host.meter.shortcuts["held_gradient"] += 1
@@ -431,5 +429,6 @@ def _node_of(param: Tensor) -> Any:
 
 
 @cache
-def _nan(dtype: torch.dtype) -> torch.UntypedStorage:
-    return torch.full((1,), torch.nan, dtype=dtype, device="cpu").untyped_storage()
+def _nans(dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    """What a held gradient lies on. It is never read. If it were, it would be noticed."""
+    return torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)

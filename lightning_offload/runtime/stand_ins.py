@@ -29,31 +29,48 @@ class Origin(NamedTuple):
 
     def copy(self) -> Tensor:
         """Return the weight where its block computes, with no link to autograd. Call it under `plain_torch()`."""
+        slot = self.slot
+        if self._has_ended():
+            return Tensor.to(slot.param, self.block.device.device, self.dtype or slot.param.dtype, copy=True)
+        return view_of(self.storage(), self.dtype or slot.group.dtype, slot.cell.shape, slot.cell.strides)
+
+    def storage(self) -> torch.UntypedStorage:
+        """Return the memory of such a copy."""
+        if self._has_ended():
+            return self.copy().untyped_storage()
         slot, dtype, block, prefetcher = self
-        group, cell, device = slot.group, slot.cell, block.device
-        if not slot.is_regular or group not in block.groups:  # The plan that made the group has ended.
-            return Tensor.to(slot.param, device.device, dtype or slot.param.dtype, copy=True)
-        with device.lock:
-            prefetcher.visit(block)
-            prefetcher.load(group)
-            if group.weights.form not in (group.dtype, dtype):
-                group.weights.expect_wide()
+        group, weights = slot.group, slot.group.weights
+        with block.device.lock:
+            if prefetcher.current is not block or not weights.is_at_hand:
+                prefetcher.visit(block)
                 prefetcher.load(group)
-            if dtype is not None and (storage := group.weights.casts.get((slot.index, dtype))) is not None:
-                return view_of(storage, dtype, cell.shape, cell.strides)
-            if device.streams is None:
-                assert dtype is not None
-                buffer = device.casts.take(cell.stop - cell.start, dtype)
-                storage = buffer.untyped_storage()[: buffer.nbytes]  # A slice keeps the buffer from the pool.
-                view_of(storage, dtype, cell.shape, cell.strides).copy_(slot.param)
-                copy = view_of(storage, dtype, cell.shape, cell.strides)
+            if weights.form is not dtype and weights.form is not group.dtype:
+                weights.expect_wide()
+                prefetcher.load(group)
+            if dtype is None or dtype is weights.form:
+                storage = weights.on_device(slot.index)
+            elif (slot.index, dtype) in weights.casts:
+                return weights.casts[slot.index, dtype]
             else:
-                copy = view_of(group.weights.on_device(slot.index), group.weights.form, cell.shape, cell.strides)
-                copy = copy if dtype in (None, group.weights.form) else copy.to(dtype)
-            if dtype not in (None, group.weights.form) and (compat.in_backward() or group.weights.kept is Kept.CASTS):
-                group.weights.casts[slot.index, dtype] = copy.untyped_storage()
-        copy.untyped_storage().origin = self  # type: ignore[attr-defined]
-        return copy
+                storage = self._cast(dtype)
+                if compat.in_backward() or weights.kept is Kept.CASTS:
+                    weights.casts[slot.index, dtype] = storage
+        storage.origin = self  # type: ignore[attr-defined]
+        return storage
+
+    def _has_ended(self) -> bool:
+        """Tell whether the plan that made the group has ended, or the weight has left its cell."""
+        return not self.slot.is_regular or self.slot.group not in self.block.groups
+
+    def _cast(self, dtype: torch.dtype) -> torch.UntypedStorage:
+        slot, cell, device = self.slot, self.slot.cell, self.block.device
+        if device.streams is not None:
+            wide = view_of(slot.group.weights.on_device(slot.index), slot.group.dtype, cell.shape, cell.strides)
+            return wide.to(dtype).untyped_storage()
+        buffer = device.casts.take(cell.stop - cell.start, dtype)
+        storage = buffer.untyped_storage()[: buffer.nbytes]  # A slice keeps the buffer from the pool.
+        view_of(storage, dtype, cell.shape, cell.strides).copy_(slot.param)
+        return storage
 
 
 def origin_of(storage: torch.UntypedStorage) -> Origin | None:
@@ -83,11 +100,14 @@ class StandIn(torch.autograd.Function):
             return on_host(grad if rows is None else Rows(rows, grad), slot.cell), None, None, None
 
 
+_apply, _AS_IT_IS = compat.apply_untransformed(StandIn), nullcontext()
+
+
 def link(slot: Slot, copy: Tensor, rows: Tensor | None = None) -> Tensor:
     """Return `copy` as a function of its parameter, or of some distinct `rows` of it."""
     # The parameter is no input of a `torch.func` transform around us, so the link is made outside any.
-    with compat.internal(), compat.outside_transforms() if compat.in_transform() else nullcontext():
-        linked = StandIn.apply(slot.param, slot, [copy], rows)
+    with compat.internal(), compat.outside_transforms() if compat.in_transform() else _AS_IT_IS:
+        linked = _apply(slot.param, slot, [copy], rows)
         # Autograd gives `.grad` its gradient as soon as that exists, and hooks may look.
         compat.run_when_ready(linked.grad_fn)
     return linked

@@ -266,7 +266,7 @@ class Weights:
     def on_device(self, index: int) -> UntypedStorage:
         """Return a new storage over one uploaded weight, which kernels on the current stream may use."""
         assert self._lease is not None
-        if (stream := torch.accelerator.current_stream(self._device.device).stream_id) != self._waiting_stream:
+        if (stream := torch.accelerator.current_stream(self._device.device.index).stream_id) != self._waiting_stream:
             self._kernels_wait_for_upload(self._lease)
             self._waiting_stream = stream
         cell, size = self._cells[index], self.form.itemsize

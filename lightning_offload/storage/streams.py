@@ -31,7 +31,7 @@ class CopyStreams:
 
     def now(self) -> torch.Event:
         """Return an event that follows the kernels queued so far."""
-        return torch.accelerator.current_stream(self.device).record_event()
+        return torch.accelerator.current_stream(self.device.index).record_event()
 
     def upload(self, source: Tensor, target: Tensor, after: Iterable[torch.Event]) -> Copy:
         """Start a copy once the earlier users of the target are done."""
@@ -60,7 +60,7 @@ class CopyStreams:
 
     def kernels_wait(self, event: torch.Event) -> None:
         """Make the device's later kernels wait. The host goes on."""
-        torch.accelerator.current_stream(self.device).wait_event(event)
+        torch.accelerator.current_stream(self.device.index).wait_event(event)
 
     def host_waits(self, event: torch.Event) -> None:
         if not event.query():

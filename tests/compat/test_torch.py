@@ -467,3 +467,12 @@ def test_the_parts_and_rates_of_schedulers():
         setattr(whole, compat.LAST_RATES, [7.0])
         assert whole.get_last_lr() == [7.0]
     assert not compat.inner_schedulers(parts[0])
+
+
+def test_apply_untransformed_records_the_function():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    tensor = torch.ones(1, requires_grad=True)
+    result = compat.apply_untransformed(Double)(tensor)
+    assert compat.custom_function_of(result.grad_fn) is Double and torch.autograd.grad(result, tensor)[0] == 2

@@ -45,11 +45,9 @@ def test_autocast_weights_go_up_in_16_bits(where, frozen, down):
 
 
 @pytest.mark.parametrize("accumulate", [2, 4])
-def test_room_for_copies_but_not_for_the_state_makes_accumulation_free(accumulate):
-    sizes = {"SMALL": 4096, "TINY": 1024, "DEVICE_MARGIN": 4096}
-    with mock.patch.multiple(tuning, **sizes):
-        placement = Placement(True, {"max_memory": {0: int(9.5 * WEIGHTS)}})
-        up, down = bytes_a_step(layers, placement, accumulate_grad_batches=accumulate)
+def test_copies_and_sums_on_the_device_make_accumulation_free(accumulate):
+    with keeping_copies(cached=True, summed=True):
+        up, down = bytes_a_step(layers, Placement.named("device"), accumulate_grad_batches=accumulate)
     assert 0 < up <= 2.05 and 0 < down <= 4.05
 
 
