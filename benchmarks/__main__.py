@@ -10,7 +10,7 @@ from tabulate import tabulate
 from benchmarks.job import Job
 from benchmarks.suites import Suites, Table
 
-SUITES = ("peers", "targets", "fabric", "quantized", "generation", "predict", "large", "width", "budgets")
+SUITES = ("peers", "targets", "fabric", "quantized", "predict", "large", "width", "budgets")
 
 
 def plot(table: Table, tokens: int, path: Path) -> None:

@@ -118,14 +118,6 @@ class Suites:
                 table.append(_row(name, each, result, loss=result.loss))
         return table
 
-    def generation(self) -> Table:
-        """`generate` of 64 tokens in a validation step of a fit."""
-        stock = replace(self._stock, new_tokens=64, checkpointing=False, steps=1)
-        ours = replace(stock, system="strategy", warm_up=4)
-        jobs = {"stock Trainer": stock} | {f"{size} GiB": replace(ours, budget=int(size * GIB)) for size in (3, 2, 1.5)}
-        results = {name: self._measure(name, job) for name, job in jobs.items()}
-        return [_row(name, jobs[name], result) | _phases(result) for name, result in results.items()]
-
     def predict(self) -> Table:
         """Inference from a safetensors file, which is dropped from the page cache before each batch."""
         table = []

@@ -264,6 +264,14 @@ class Controller:
         for gauge in self._device_gauges.values():
             gauge.empty_cache()
 
+    def idle_limit(self, place: Place) -> int:
+        """Return the most that a place may hold between two blocks, and still have room for what a block needs."""
+        needs = self.budget.expected(self.schedule.size).get(place)
+        coming = self.budget.guess(self.schedule.size) if needs is None else needs.transient + needs.running
+        if place == "cpu":
+            coming += self.executor.peak_mapped_bytes + (0 if self.schedule.has_stepped else self._unallocated)
+        return self.budget.ceiling(place) - coming
+
     def _has_ram(self, nbytes: int) -> bool:
         return self.host_gauge.held() + 4 * nbytes < self.host_gauge.ceiling
 

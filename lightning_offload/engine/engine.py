@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lightning_offload.compat.torch import apply_to_tensors, never_compiled, plain_torch
 from lightning_offload.distributed.replicas import Replicas
 from lightning_offload.engine.controller import Controller, Job
+from lightning_offload.engine.generation import caching_weights
 from lightning_offload.optim.hooks import StepHooks
 from lightning_offload.planning.optimizers import is_twin
 from lightning_offload.planning.result import Plan
@@ -229,7 +230,8 @@ class Engine:
         With `continues`, this is more of the last batch, whose graph may be alive: the plan stays as it is.
         """
         self._leave_hook()  # A hook may run a loop of its own, as the Tuner does.
-        with self._controller.batch(batch, training, continues):
+        caching = nullcontext() if training else caching_weights(self._controller)
+        with self._controller.batch(batch, training, continues), caching:
             yield
 
     @contextmanager

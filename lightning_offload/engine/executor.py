@@ -61,6 +61,7 @@ class Executor:
         self._tensors: list[torch.Tensor] = []
         self._borrowed: set[mapped.BorrowedFile] = set()
         self._backwards = [0, 0, 0]  # Before each of the last two steps, and since.
+        self.on_block: Callable[[Block], None] | None = None  # Runs before each call of a whole block.
         self.is_active = False  # Whether any state is offloaded, or spread over devices.
 
     @property
@@ -75,6 +76,10 @@ class Executor:
     def count_step(self) -> None:
         if self._backwards[-1]:
             self._backwards = [*self._backwards[1:], 0]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return list(self._blocks.values())
 
     @property
     def is_intercepting(self) -> bool:
@@ -207,7 +212,9 @@ class Executor:
         for prefetcher in self._prefetchers.values():
             prefetcher.clear()
 
-    def _before_block(self) -> None:
+    def _before_block(self, block: Block, whole: bool) -> None:
+        if whole and self.on_block is not None:
+            self.on_block(block)
         self._pipeline.make_progress()
         self._relieve()
 

@@ -40,7 +40,7 @@ class _Interceptor:
 class Hooks:
     """Intercepts blocks, and also the layers in them: a checkpoint inside a block's forward calls those directly."""
 
-    def __init__(self, router: Router, run: Runner, before_block: Callable[[], None]) -> None:
+    def __init__(self, router: Router, run: Runner, before_block: Callable[[Block, bool], None]) -> None:
         self._router, self._run_block, self._before_block = router, run, before_block
         self._interceptors: dict[nn.Module, _Interceptor] = {}
 
@@ -70,7 +70,7 @@ class Hooks:
             for scope in router.scopes:
                 if module in scope.modules and not (called.compiled and not scope.hides_weights):
                     return func(*args, **kwargs)
-        self._before_block()
+        self._before_block(block, whole)
         with router.scope(block, called.modules) as scope, ExitStack() as stack:
             plain = called.needs_plain_tensors or block.is_compiled
             if block.device.streams is None:

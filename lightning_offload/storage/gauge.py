@@ -48,6 +48,19 @@ class HostGauge:
         """Forget the peaks, but for `peak_total`."""
         self._peak_anonymous = self._peak_resident = 0
 
+    def empty_cache(self) -> None:
+        trim_heap()
+
+    @contextmanager
+    def ignoring_peaks(self) -> Iterator[None]:
+        """Leave out of `peak_held` what the code inside takes only because it is free, and then frees."""
+        peak = max(self._peak_anonymous, self._look().anonymous)
+        try:
+            yield
+        finally:
+            self.empty_cache()
+            self._peak_anonymous = peak
+
     def held(self) -> int:
         return self._look().anonymous + self._libraries
 
@@ -177,6 +190,16 @@ class DeviceGauge:
         self.peak_held()
         with torch.accelerator.device_index(self._index):
             torch.accelerator.empty_cache()
+
+    @contextmanager
+    def ignoring_peaks(self) -> Iterator[None]:
+        """See `HostGauge.ignoring_peaks`."""
+        peak = self.peak_held()
+        try:
+            yield
+        finally:
+            self.empty_cache()
+            self._peak = peak
 
     def held(self) -> int:
         return torch.accelerator.memory_reserved(self._index)
