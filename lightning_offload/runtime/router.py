@@ -169,8 +169,9 @@ class Router:
         copies = {id(use.slot.param): use.tensor for use in uses}
         written = access.may_write(name, func, args, kwargs, [slot.param for slot in slots])
         for use in uses:
+            if name in _ALIASES or name in _STORAGES:
+                use.is_exposed = use.has_views = True  # No guard hears of the views that are taken from here.
             if name in _ALIASES or name in _STORAGES or id(use.slot.param) in written:
-                use.is_exposed |= name in _ALIASES or name in _STORAGES
                 use.detach_from_origin()
         result = func(*_replaced(args, copies), **{key: _replaced(value, copies) for key, value in kwargs.items()})
         if name in _ALIASES:

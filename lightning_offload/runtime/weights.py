@@ -260,6 +260,7 @@ class Weights:
         staging, cache = self._device.weights, self._cache
         # The model may have kept a stand-in, whose values must not change.
         if cache is not None and cache.stop == nbytes and self._is_exclusive() and not storage_users(cache.storage):
+            self._upload_waits_for_kernels(cache)  # Only now, since a stand-in may have outlived the last copy.
             return cache
         return staging.demand(nbytes) if needed else staging.take(nbytes)
 
@@ -292,9 +293,7 @@ class Weights:
         if self.state is not Fetch.HOME:
             lease, jobs = self._lease, self._jobs
             self._lease, self._source, self._jobs, self.state = None, None, [], Fetch.HOME
-            if lease is not None and lease is self._cache:
-                self._upload_waits_for_kernels(lease)
-            elif lease is not None:
+            if lease is not None and lease is not self._cache:
                 self._device.weights.give_back(lease)
             self.pages.evict()
             self._host.wait(jobs)

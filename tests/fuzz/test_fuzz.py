@@ -45,6 +45,15 @@ FOUND = {
     "a_write_under_a_gradient_penalty": on_a_device(
         (Layer(),), ("write", "weight", "data", "after_forward", 3), loss="gradient_penalty"
     ),
+    "a_stand_in_that_outlives_its_cached_copy": on_a_device(
+        (Layer(),), loss="gradient_penalty", home="cpu", copies="cached_and_summed", activations="recompute"
+    ),
+    "a_tensor_on_the_storage_of_a_stand_in": on_a_device(
+        (Layer(),),
+        ("keep", "weight", "storage", "backward_hook", 1),
+        ("write", "weight", "kept", "on_before_optimizer_step", 3),
+        home="cpu",
+    ),
 }
 
 
