@@ -9,8 +9,9 @@ from tabulate import tabulate
 
 from benchmarks.job import Job
 from benchmarks.suites import Suites, Table
+from benchmarks.workloads import DECODERS
 
-SUITES = ("peers", "targets", "fabric", "quantized", "predict", "large", "width", "budgets")
+SUITES = ("peers", "roomy", "targets", "interfaces", "quantized", "predict", "large", "width", "budgets")
 
 
 def plot(table: Table, tokens: int, path: Path) -> None:
@@ -18,15 +19,14 @@ def plot(table: Table, tokens: int, path: Path) -> None:
 
     figure, axes = plt.subplots(figsize=(6.5, 3.8))
     for prefix, label, colour in (
-        ("strategy", "OffloadStrategy", "tab:blue"),
+        ("ours", "OffloadStrategy", "tab:blue"),
         ("ZeRO", "DeepSpeed ZeRO-Infinity", "tab:red"),
         ("stock", "stock Trainer in RAM", "tab:gray"),
     ):
-        for suffix, marker in ((", checkpointing", "o"), (", no checkpointing", "^")):
-            rows = [row for row in table if row["run"].startswith(prefix) and row["run"].endswith(suffix)]
-            memory, speed = [row["peak, GiB"] for row in rows], [tokens / row["s/step"] for row in rows]
-            axes.scatter(memory, speed, color=colour, marker=marker, label=label + suffix)
-    axes.set(xlabel="peak memory, GiB", ylabel="tokens a second", title="Workload W", xlim=0, ylim=0)
+        rows = [row for row in table if row["run"].startswith(prefix)]
+        memory, speed = [row["peak, GiB"] for row in rows], [tokens / row["s/step"] for row in rows]
+        axes.scatter(memory, speed, color=colour, label=label)
+    axes.set(xlabel="peak memory, GiB", ylabel="tokens a second", xlim=0, ylim=0)
     axes.legend(fontsize="x-small", loc="lower right")
     figure.tight_layout()
     figure.savefig(path, dpi=110)
@@ -39,6 +39,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="where to draw speed against memory for the peers suite")
     parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default="bf16-mixed")
     parser.add_argument("--tokens", type=int, default=512, help="in a sequence, where a suite doesn't set its own")
+    parser.add_argument("--model", choices=DECODERS, default="W", help="where a suite doesn't set its own")
+    parser.add_argument("--rounds", type=int, default=1, help="run each suite this often, and show each row's median")
     args = parser.parse_args()
     has_bf16 = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
     if args.precision == "bf16-mixed" and not has_bf16:
@@ -47,9 +49,9 @@ def main() -> None:
         parser.error(f"there is no suite {', '.join(sorted(unknown))}")
     for name in args.suites:
         with tempfile.TemporaryDirectory(dir=args.folder.absolute()) as scratch:
-            suites = Suites(Path(scratch), Job("strategy", precision=args.precision, tokens=args.tokens))
+            suites = Suites(Path(scratch), Job("strategy", args.model, precision=args.precision, tokens=args.tokens))
             read, write = suites.speeds
-            table = getattr(suites, name)()
+            table = [getattr(suites, name)() for _ in range(max(args.rounds, 1))][-1]
         print(f"\n{name}: the disk reads {read / 1e9:.1f} GB/s and writes {write / 1e9:.1f} GB/s\n")
         print(tabulate(table, "keys", "github"), flush=True)
         if name == "peers" and args.plot:

@@ -1,6 +1,7 @@
 """The benchmarks on the CPU. Each public method is one suite, and returns its table."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,6 @@ from benchmarks.workloads import BASES
 
 GIB = 1 << 30
 Table = list[dict[str, object]]
-_RIVALS = {"all on disk": infinity(), "weights in RAM": infinity("cpu")}
 
 
 def _row(name: str, job: Job, result: Result, **more: object) -> dict[str, object]:
@@ -35,12 +35,16 @@ class Suites:
         self._scratch, self._ours = scratch, workload
         self._stock = replace(workload, system="stock", warm_up=2)
         self.results: dict[str, Result] = {}
+        self._runs: dict[str, list[Result]] = defaultdict(list)
 
     def _measure(self, name: str, job: Job) -> Result:
-        result = self.results[name] = measure(job, self._scratch)
+        """Run a job, and return the median of the runs that have had this name."""
+        result = measure(job, self._scratch)
         outcome = result.error or f"{result.step:.3g} s/step, {result.peak_memory / GIB:.2f} GiB"
         print(f"{name}: {outcome}", file=sys.stderr, flush=True)
-        return result
+        runs = self._runs[name] = sorted([*self._runs[name], result], key=lambda run: run.step)
+        self.results[name] = next((run for run in runs if run.error), runs[len(runs) // 2])
+        return self.results[name]
 
     @cached_property
     def speeds(self) -> tuple[float, float]:
@@ -62,26 +66,26 @@ class Suites:
         return [_row(f"{name}: {peer}", stock, theirs), _row(f"{name}: ours", job, ours, **more)]
 
     def peers(self) -> Table:
-        """W under the stock Trainer in RAM, ZeRO-Infinity and this package."""
-        table = []
-        for checkpointing in (True, False):
-            tag = "checkpointing" if checkpointing else "no checkpointing"
-            stock = self._measure(f"stock, {tag}", replace(self._stock, checkpointing=checkpointing))
-            table.append(_row(f"stock Trainer in RAM, {tag}", self._stock, stock))
-            rivals = []
-            for name, config in _RIVALS.items():
-                job = replace(self._stock, system="deepspeed", steps=4, checkpointing=checkpointing, options=config)
-                rivals.append(self._measure(f"DeepSpeed, {name}, {tag}", job))
-                table.append(_row(f"ZeRO-Infinity, {name}, {tag}", job, rivals[-1]))
-            best = min((rival for rival in rivals if not rival.error), key=lambda rival: rival.step)
-            runs = [("strategy", "its memory", 1), ("strategy", "half its memory", 2), ("callback", "its memory", 1)]
-            for system, name, divisor in runs if checkpointing else runs[:2]:
-                job = replace(
-                    self._ours, system=system, checkpointing=checkpointing, budget=best.peak_memory // divisor
-                )
-                ours = self._measure(f"{system}, {name}, {tag}", job)
-                speed = f"{best.step / ours.step:.2f}×"
-                table.append(_row(f"{system}, {name}, {tag}", job, ours, speed=speed, **self._limit(ours, stock.step)))
+        """The stock Trainer in RAM, ZeRO-Infinity at its leanest, and this package in that memory and in half."""
+        stock = replace(self._stock, checkpointing=False, steps=3)
+        in_ram = self._measure("stock", stock)
+        return [_row("stock Trainer in RAM", stock, in_ram), *self._beside_deepspeed(True, (1, 2), in_ram.step)]
+
+    def roomy(self) -> Table:
+        """ZeRO-Infinity at its fastest, without the model's checkpointing, and this package in that memory."""
+        return self._beside_deepspeed(False, (1,), None)
+
+    def _beside_deepspeed(self, checkpointing: bool, divisors: tuple[int, ...], compute: float | None) -> Table:
+        """We need none of the model's own checkpointing, whatever DeepSpeed does."""
+        rival = replace(self._stock, system="deepspeed", steps=3, checkpointing=checkpointing, options=infinity("cpu"))
+        theirs = self._measure("DeepSpeed", rival)
+        table = [_row("ZeRO-Infinity", rival, theirs)]
+        for divisor in () if theirs.error else divisors:
+            name = f"ours in {'half ' * (divisor - 1)}its memory"
+            job = replace(self._ours, checkpointing=False, steps=3, budget=theirs.peak_memory // divisor)
+            ours = self._measure(name, job)
+            more = {} if ours.error else {"speed": f"{theirs.step / ours.step:.2f}×"}
+            table.append(_row(name, job, ours, **more, **self._limit(ours, compute) if compute and more else {}))
         return table
 
     def targets(self) -> Table:
@@ -98,13 +102,13 @@ class Suites:
         )
         return table
 
-    def fabric(self) -> Table:
-        """W under the Trainer and under Fabric in the same budget, in turns, since the disk's speed drifts."""
+    def interfaces(self) -> Table:
+        """The strategy, the callback and Fabric in the same budget. The first two also validate, save and resume."""
         table = []
-        for system in ("strategy", "fabric", "fabric", "strategy"):
-            job = replace(self._ours, system=system, budget=3 * GIB, checkpointing=False)
+        for system in ("strategy", "fabric", "callback"):
+            job = replace(self._ours, system=system, budget=3 * GIB, checkpointing=False, lifecycle=True)
             result = self._measure(system, job)
-            table.append(_row("Fabric" if system == "fabric" else "Trainer", job, result, loss=result.loss))
+            table.append(_row(system, job, result, loss=result.loss) | _phases(result))
         return table
 
     def quantized(self) -> Table:

@@ -15,6 +15,8 @@ from benchmarks.job import Job
 # hidden, intermediate, heads, layers, vocabulary
 DECODERS = {
     "W": (1024, 2816, 16, 24, 8192),
+    "wide": (1536, 6144, 12, 7, 16000),
+    "deep": (640, 2560, 10, 44, 16000),
     "2B": (2048, 5632, 16, 38, 8192),
     "3B": (3072, 8192, 24, 25, 32000),
     "many-blocks": (256, 704, 4, 200, 8192),
