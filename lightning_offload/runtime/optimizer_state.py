@@ -166,9 +166,7 @@ class OptimizerState(Watcher):
             return False
         if guards.owner_of(value) is not None:  # It is another parameter's state too.
             return False
-        if not value.dim():
-            return value.is_cpu
-        return not elementwise or (value.dtype == self._dtype and self._cells[index].fits(value))
+        return not (elementwise and value.dim()) or (value.dtype == self._dtype and self._cells[index].fits(value))
 
     def _take(self, key: Key, values: dict[str, Tensor], elementwise: bool) -> None:
         for name, value in values.items():
@@ -176,6 +174,8 @@ class OptimizerState(Watcher):
                 self._outside.add((key, name))
                 if home_of(value) != self._home == "disk":
                     self._host.move(value, "disk")
+            elif not value.is_cpu:  # A counter that was loaded inside the block, where the weight is on its device.
+                value.data = value.to(CPU)
             if self._is_guarded:
                 guards.guard(value, self)
         self._known[key], self._exclusive = values, False

@@ -54,6 +54,9 @@ FOUND = {
         ("write", "weight", "kept", "on_before_optimizer_step", 3),
         home="cpu",
     ),
+    "state_that_is_loaded_inside_a_block": on_a_device(
+        (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
+    ),
 }
 
 
