@@ -30,6 +30,7 @@ class Cost(NamedTuple):
     whole: int = 0  # What the host needs for its update, if the optimizer can't take it in pieces.
     unstreamed: bool = False  # Whether its optimizer takes one plain step over all the tensors.
     narrow: int = 0  # The size of autocast's copy of the weight, if nothing else computes with all of it.
+    prefers_device: bool = False  # Whether an accelerator does all of its update, and not a share.
 
     def crossing(self, narrow: bool) -> int:
         """The size in which the weight goes to a device."""
@@ -97,7 +98,8 @@ def _with_update(cost: Cost, traits: Traits | None) -> Cost:
     if traits is None:
         return cost._replace(unstreamed=True)
     # One more for the gradient in full width.
-    return cost if traits.elementwise else cost._replace(whole=cost.total + (1 + traits.temporaries) * cost.weight)
+    whole = 0 if traits.elementwise or traits.block else cost.total + (1 + traits.temporaries) * cost.weight
+    return cost._replace(whole=whole, prefers_device=not traits.elementwise)
 
 
 def autocast_weights(layout: Layout) -> set[str]:

@@ -35,7 +35,12 @@ class SizedElementwise(SizedOptimizer):
     """The same, for one whose tensors may be cut into pieces."""
 
 
+class SizedInBlocks(SizedOptimizer):
+    """The same, for one whose state is quantized in blocks."""
+
+
 declare(SizedOptimizer, Traits())
+declare(SizedInBlocks, Traits(block=256))
 declare(SizedElementwise, Traits(elementwise=True))
 
 
@@ -66,9 +71,8 @@ def _muon(param: Tensor) -> int:
 
 
 _WHOLE = {"muon": _muon, "lamb": _moments(2)}
-_IN_PIECES = {
-    "lion": _moments(1),
-    "schedulefree": _moments(2),
+_ELEMENTWISE = {"lion": _moments(1), "schedulefree": _moments(2)}
+_IN_BLOCKS = {
     "adamw-8bit": _quantized_moments(2, 8, 256),
     "adamw-fp8": _quantized_moments(2, 8, 256),
     "adamw-4bit": _quantized_moments(2, 4, 128),
@@ -83,7 +87,8 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer] | None] = {
     "sgd": torch.optim.SGD,
     "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
     **{name: partial(SizedOptimizer, state_bytes=size) for name, size in _WHOLE.items()},
-    **{name: partial(SizedElementwise, state_bytes=size) for name, size in _IN_PIECES.items()},
+    **{name: partial(SizedElementwise, state_bytes=size) for name, size in _ELEMENTWISE.items()},
+    **{name: partial(SizedInBlocks, state_bytes=size) for name, size in _IN_BLOCKS.items()},
     "none": None,
 }
 

@@ -90,6 +90,7 @@ class _Bytes(NamedTuple):
     host: int = 0
     device: int = 0
     stock: int = 0  # By the user's optimizer, as it is.
+    plain: int = 0  # The same on the host of an accelerator, which waits for it.
     copied: int = 0  # By a CPU that computes: it casts weights again for backward, and puts gradients in their homes.
 
     def plus(self, other: "_Bytes") -> "_Bytes":
@@ -130,7 +131,7 @@ def step_time(plan: Plan, workload: Workload, machine: Machine) -> StepTime:
             "disk": moved.read / machine.disk_read + moved.written / machine.disk_write,
         }
         updating = moved.device / machine.device_bandwidth + moved.stock / machine.stock_update
-        updating += 0 if accelerated else moved.host / machine.ram_bandwidth
+        updating += (moved.plain if accelerated else moved.host) / machine.ram_bandwidth
         own = own | {"optimizer": own.get("optimizer", 0) + updating}
         if not accelerated:  # The disk's transfers take the same memory bus as the model.
             own["compute"] += moved.copied / machine.device_bandwidth
@@ -242,11 +243,13 @@ def _streamed(cost: Cost, homes: Homes, copies: Copies, is_table: bool, machine:
         gradients, adding, sums = _Bytes(), _Bytes(device=2 * wide + arriving), _Bytes(down=wide, written=grad)
     moments = cost.state / max(cost.weight, 1)
     share = device_share(machine, moments, fused=True) if machine and not weight + grad + state + copy else 0
+    share = 0 if cost.unstreamed else 1 if cost.prefers_device else share
     update = _Bytes(
         up=int(share * cost.total),
         down=int(share * (cost.weight + cost.state + bool(copies.narrow_home) * cost.narrow)),
         read=weight + grad + state,
         written=weight + state + copy,
-        host=int((1 - share) * cost.weight * host_passes(moments, fused=True)),
+        host=int((1 - share) * cost.weight * host_passes(moments, fused=not cost.unstreamed)),
     )
+    update = update._replace(host=0, plain=update.host) if cost.unstreamed else update
     return [fetch, gradients, adding, sums, update.plus(upload) if copies.cached else update]

@@ -37,8 +37,19 @@ def test_optimizer_state(name, package, kind):
         for each in (optimizer, OPTIMIZERS[name])
     )
     assert named == pytest.approx(real, rel=0.01)
-    traits = traits_of(optimizer)
-    assert traits_of(OPTIMIZERS[name](model.parameters())).elementwise == bool(traits.elementwise or traits.block)
+    real, named = traits_of(optimizer), traits_of(OPTIMIZERS[name](model.parameters()))
+    assert (named.elementwise, bool(named.block)) == (real.elementwise, bool(real.block))
+
+
+@pytest.mark.parametrize("devices", [{}, {0: "8GiB"}])
+@pytest.mark.parametrize("package", ["torchao.optim", "bitsandbytes.optim"])
+def test_8_bit_adam_needs_no_more_room_than_adamw(package, devices):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(32000, 2048), *(nn.Linear(2048, 2048) for _ in range(8)))
+    options = {"max_memory": devices | {"cpu": "8GiB"}, "device_map": "disk"}
+    adamw, quantized = plan(model, **options), plan(model, optimizer=pytest.importorskip(package).AdamW8bit, **options)
+    for place in options["max_memory"]:
+        assert quantized.working[place] <= adamw.working[place] and quantized.smallest[place] <= adamw.smallest[place]
 
 
 def torchao_weight(name, layer):
