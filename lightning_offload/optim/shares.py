@@ -3,14 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from lightning_offload.optim.pieces import Part, Update, piece_length
 from lightning_offload.optim.pipeline import Pipeline
 from lightning_offload.optim.twin import makes_state
 from lightning_offload.planning import working
 from lightning_offload.planning.costs import Cost
-from lightning_offload.planning.machine import Machine, nominal_machine
 from lightning_offload.planning.timing import device_share
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.optimizer_state import is_counter, sources_of
@@ -25,7 +22,6 @@ class Shares:
 
     def __init__(self, host: Host, pipeline: Pipeline) -> None:
         self._host, self._pipeline = host, pipeline
-        self._machines: dict[Device, Machine] = {}
         # Of the tensors that can't be cut, by their ids: those that go to a device, and those that fit nowhere.
         self._for_device: set[int] = set()
         self._too_large: set[int] = set()
@@ -72,12 +68,8 @@ class Shares:
                 self._host.meter.shortcuts["device_update"] += 1
 
     def _share(self, device: Device, part: Part) -> float:
-        if device not in self._machines:
-            assert self._host.worker is not None
-            cores = self._host.worker.submit(torch.get_num_threads).result()
-            self._machines[device] = nominal_machine(torch.accelerator.get_memory_info(device.device.index)[1], cores)
         moments = sum(not is_counter(each) for each in sources_of(part.state.values()))
-        return device_share(self._machines[device], moments, bool(part.options.get("fused")))
+        return device_share(device.machine, moments, bool(part.options.get("fused")))
 
     def _can_share(self, update: Update, size: int) -> bool:
         """Where the disk is the bound, the device gains nothing."""
