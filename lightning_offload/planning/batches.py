@@ -39,9 +39,9 @@ def token_batch(model: nn.Module, batch_size: int, sequence_length: int, trainin
     return {"input_ids": tokens, "attention_mask": tokens} | ({"labels": tokens} if labelled else {})
 
 
-def samples_in(batch: Any) -> int:
-    tensors = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    return next((len(each) for each in tensors if isinstance(each, Tensor) and each.ndim), 1)
+def tensors_in(batch: Any) -> list[Tensor]:
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    return [each for each in leaves if isinstance(each, Tensor)]
 
 
 def run_batch(model: nn.Module, batch: Any, training: bool, dtype: torch.dtype | None) -> Tensor:

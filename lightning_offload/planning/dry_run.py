@@ -16,9 +16,10 @@ from lightning_offload.planning.choosing import Goal
 from lightning_offload.planning.costs import autocast_weights, count_costs
 from lightning_offload.planning.forecast import Sizes
 from lightning_offload.planning.machine import Machine, named_machine
+from lightning_offload.planning.optimizers import is_streamed
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.prediction import Run, machine_budgets, predict, process_overhead, trace
-from lightning_offload.planning.recipes import quantized_costs
+from lightning_offload.planning.recipes import is_opaque, make_traceable, quantized_costs
 from lightning_offload.planning.sizes import parse_max_memory
 
 # The dtype to which each of the Trainer's precisions converts a model. The others leave it as it is.
@@ -95,14 +96,19 @@ def plan(
     if has_batch:  # Before the trace and the measurements add to this process.
         held = process_overhead(model, devices, measured=chosen is None and not given.keys() & set(devices)) | held
         model = batches.twin_of(model)
+    packed = make_traceable(model) if has_batch else {}
+    opaque = frozenset(packed)
 
     real = split_model(model, no_split_module_classes, device_map)
     layout, optimizers = _prepare(real, optimizer, PRECISIONS[name])
     # Under autocast the engine keeps offloaded gradients in 16 bits, unless they are added to.
     cast = autocast_weights(layout) if has_batch and name in _AUTOCAST else set()
-    compact = {key for key in cast if len(layout.names[key]) == 1 and accumulate_grad_batches == 1}
+    may_be_compact = accumulate_grad_batches == 1 and all(map(is_streamed, optimizers))
+    compact = {key for key in cast if len(layout.names[key]) == 1 and may_be_compact}
     costs = count_costs(layout, optimizers, training=training, cast=cast, compact=compact, on_cpu=not devices)
-    packed = quantized_costs(layout, costs, quantize, batches.output_layer(model)) if quantize else {}
+    if quantize:
+        packed = quantized_costs(layout, costs, quantize, batches.output_layer(model)) | packed
+        opaque = frozenset(packed) if is_opaque(quantize) else opaque
     costs |= packed
 
     def make(budgets: Sizes, overhead: Sizes, activations: Sizes, goal: Goal | None = None) -> Plan:
@@ -123,10 +129,10 @@ def plan(
         batch = batches.token_batch(model, batch_size or 1, sequence_length, training)
     # The CPU has no float16 autocast under Lightning.
     autocast = torch.bfloat16 if name == "16-mixed" and not devices else _AUTOCAST.get(name)
-    run = Run(layout, costs, optimizers, devices, autocast, set(packed), accumulate_grad_batches)
+    run = Run(layout, costs, optimizers, devices, autocast, set(packed), accumulate_grad_batches, opaque)
     estimate = trace(run, real, lambda: batches.run_batch(model, batch, training, PRECISIONS[name]))
     folder = Path(offload_folder or ".").expanduser().absolute()
-    return predict(run, estimate, batches.samples_in(batch), make, budgets, held, chosen, folder)
+    return predict(run, estimate, batches.tensors_in(batch), make, budgets, held, chosen, folder)
 
 
 def _check_batch(batch_size: Any, sequence_length: Any, batch: Any, accumulate: Any, activations: Any) -> bool:

@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from lightning_offload.planning.activations import Estimate
 from lightning_offload.planning.budgets import enough_for, logits_room, margin
+from lightning_offload.planning.choosing import Goal
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place, format_budget, format_size
 from lightning_offload.planning.work import Work
 
 Sizes = dict[Place, int]
+# The planner: it takes each place's budget, its overhead, what to set aside for activations, and what to choose for.
+Make = Callable[[Sizes, Sizes, Sizes, Goal | None], Plan]
 
 AMPLE = 1 << 60
 _LARGEST_BATCH = 1 << 20
@@ -33,9 +36,10 @@ class Fitted(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """`make(budgets, overhead, activations)` is the planner. `base` is what each place holds whatever the model."""
+    """`base` is what each place holds whatever the model."""
 
-    make: Callable[[Sizes, Sizes, Sizes], Plan]
+    make: Make
+    goal: Goal | None
     budgets: Sizes
     base: Sizes
     runs_on: Mapping[str, Place]
@@ -53,15 +57,16 @@ class Problem:
         chunked, unavoidable = self._chunks() is not None, self._unavoidable()
         kept = Counter({place: saved[place] - size for place, size in running.items()})
         casts: Counter[Place] = Counter()
-        arriving: Counter[Place] = Counter()
         for _ in range(_ROUNDS):
-            plan = self._plan(wish := kept + casts + arriving)
+            plan = self._plan(wish := kept + casts)
             casts = self._casts(plan)
-            shares, leaving = self._shortfall(plan, kept + casts, running)
-            arriving = Counter({} if "cpu" in running else {"cpu": leaving})
-            if wish == (wanted := kept + casts + arriving):
+            if wish == (wanted := kept + casts):
                 break
-        to_disk = leaving if "cpu" in running else max(0, leaving - plan.activations["cpu"])
+        shares, leaving = self._shortfall(plan, wanted, running)
+        to_host = 0 if "cpu" in running else leaving
+        in_ram = min(to_host, plan.left("cpu"))  # They get the room that the state leaves.
+        to_disk, wanted = leaving - in_ram, wanted + Counter(cpu=in_ram)
+        plan = replace(plan, activations=plan.activations | {"cpu": plan.activations["cpu"] + in_ram})
         self._require_disk(plan.resident["disk"] + to_disk)
 
         again = [batch.forward[name] * shares[self.runs_on[name]] for name in batch.inputs]
@@ -79,7 +84,7 @@ class Problem:
             recompute=sum(again, Work()),
             recomputed=sum(shares[self.runs_on[name]] for name in batch.inputs) / max(1, len(batch.inputs)),
             chunked=chunked,
-            to_host=arriving["cpu"],
+            to_host=to_host,
             to_disk=to_disk,
         )
 
@@ -108,7 +113,7 @@ class Problem:
         """Return the most samples that fit, given that the traced batch has `samples`."""
 
         def fits(count: int) -> bool:
-            problem = replace(self, batch=self.batch.scaled(count / samples))
+            problem = replace(self, goal=None, batch=self.batch.scaled(count / samples))
             try:
                 # An unlimited disk takes whatever is left over, so the floors decide.
                 problem.fit() if "disk" in self.budgets else problem._plan({})
@@ -124,11 +129,25 @@ class Problem:
             low, high = (middle, high) if fits(middle) else (low, middle)
         return low
 
-    def ample_ram(self) -> tuple[int, bool]:
-        """Return the RAM budget beyond which more gains nothing, and whether the map still sends state to the disk."""
-        plan = replace(self, budgets=self.budgets | {"cpu": AMPLE}).fit().plan
-        used = self.base["cpu"] + plan.resident["cpu"] + plan.working["cpu"] + plan.activations["cpu"]
-        return enough_for("cpu", used), plan.resident["disk"] > 0
+    def ram_without_disk(self) -> int | None:
+        """Return a RAM budget under which the disk isn't used, or None if the map sends state there."""
+        budgets = {place: size for place, size in self.budgets.items() if place != "disk"}
+        plan = replace(self, budgets=budgets | {"cpu": AMPLE}).fit().plan
+        if plan.resident["disk"]:
+            return None
+        # Activations that a device offloads by choice can do without RAM. Less of it may change the other choices.
+        ram = (
+            self.base["cpu"]
+            + plan.resident["cpu"]
+            + plan.working["cpu"]
+            + plan.activations["cpu"] * (not plan.offloaded)
+        )
+        for _ in range(_ROUNDS):
+            fitted = replace(self, budgets=budgets | {"cpu": enough_for("cpu", ram)}).fit()
+            ram += (on_disk := fitted.plan.resident["disk"] + fitted.to_disk)
+            if not on_disk:
+                break
+        return enough_for("cpu", ram)
 
     def _by_place(self, sizes: Mapping[str, int]) -> Counter[Place]:
         totals: Counter[Place] = Counter()
@@ -161,12 +180,12 @@ class Problem:
         margins = {place: margin(place, self.budgets[place]) for place in self.base}
         overhead = {place: size + unavoidable[place] + margins[place] for place, size in self.base.items()}
         try:
-            return self.make(self.budgets, overhead, dict(wish))
+            return self.make(self.budgets, overhead, dict(wish), self.goal)
         except BudgetError as error:
             if (place := error.place) == "disk":
                 raise
             smallest = enough_for(place, error.smallest - margins[place])
-        larger = replace(self, budgets=self.budgets | {place: smallest})
+        larger = replace(self, goal=None, budgets=self.budgets | {place: smallest})
         try:  # More room means larger chunks of logits, or whole ones.
             larger._plan({})
         except BudgetError as error:
@@ -187,10 +206,16 @@ class Problem:
         inputs, shares, leaving = self._by_place(self.batch.inputs), {}, 0
         for place, largest in running.items():
             missing = max(0, wanted[place] - plan.activations[place])
-            freed = max(0, wanted[place] + largest - inputs[place]) if inputs[place] else 0
+            if not inputs[place]:
+                shares[place], leaving = 0.0, leaving + missing
+                continue
+            # What all the blocks would free: the plan's share of them is offloaded, and the others keep their inputs.
+            moved = plan.offloaded * (wanted[place] + largest)
+            freed = moved + (1 - plan.offloaded) * max(0, wanted[place] + largest - inputs[place])
             missing += largest if missing else 0  # Room for the block that runs again.
-            shares[place] = min(1.0, missing / freed) if freed else 0.0
-            leaving += max(0, missing - freed) if inputs[place] else max(0, missing - largest)
+            affected = min(1.0, missing / freed) if freed else 0.0
+            shares[place] = affected * (1 - plan.offloaded)
+            leaving += int(affected * moved + max(0, missing - freed))
         return shares, leaving
 
     def _require_disk(self, size: int) -> None:

@@ -1,7 +1,9 @@
 """Guess a batch's work from the weights and its size, for a run that has not been traced. It only steers choices."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+import torch
 
 from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.costs import Cost, looked_up
@@ -11,6 +13,12 @@ from lightning_offload.planning.work import Arithmetic, Work
 # As in a decoder: the bytes that are saved for each output of a matrix, and the passes that kernels make over them.
 _SAVED_PER_OUTPUT, _PASSES = 5, 3
 _KERNELS_PER_TENSOR = 8
+
+
+def count_tokens(batch: Iterable[torch.Tensor]) -> int:
+    """Return the size of the largest tensor that looks like a batch of indices."""
+    indices = (each for each in batch if each.dtype in (torch.int64, torch.int32) and each.ndim < 3)
+    return max((each.numel() for each in indices), default=0)
 
 
 def guess_workload(

@@ -13,6 +13,7 @@ from itertools import cycle
 from pathlib import Path
 from statistics import median
 
+import psutil
 import torch
 import torch.nn.functional as F
 
@@ -66,6 +67,12 @@ def named_machine(name: object) -> Machine:
     if key not in MACHINES:
         raise ValueError(f"machine={name!r} is unknown. Use {' or '.join(map(repr, MACHINES))}, or leave it out.")
     return MACHINES[key]
+
+
+def cores() -> int:
+    """Count the physical cores that this process may run on."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def nominal_machine(device_memory: int, cores: int) -> Machine:

@@ -14,12 +14,14 @@ from torch.optim import Optimizer
 from lightning_offload.planning import tuning
 from lightning_offload.planning.activations import Estimate, TraceError, estimate
 from lightning_offload.planning.blocks import Layout
+from lightning_offload.planning.budgets import enough_for
+from lightning_offload.planning.choosing import Goal
 from lightning_offload.planning.costs import Cost, tensor_bytes
-from lightning_offload.planning.forecast import AMPLE, Problem, Sizes
-from lightning_offload.planning.machine import MACHINES, Machine, measure_machine
+from lightning_offload.planning.forecast import AMPLE, Make, Problem, Sizes
+from lightning_offload.planning.guessing import count_tokens, guess_workload
+from lightning_offload.planning.machine import MACHINES, Machine, cores, measure_machine, nominal_cpu, nominal_machine
 from lightning_offload.planning.recipes import is_vocabulary, update_work
 from lightning_offload.planning.report import Forecast
-from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import MIB, BudgetError, Place, format_size
 from lightning_offload.planning.timing import Workload, step_time
 from lightning_offload.planning.work import Work
@@ -78,8 +80,7 @@ def trace(run: Run, real: Layout, step: Callable[[], Tensor]) -> Estimate:
     # A quantized weight is unpacked for each use, and no copy of it is kept.
     quantized = _quantized(run)
     casts = {key: size for key, size in batch.casts.items() if key not in quantized}
-    opaque = run.opaque | {key for key in quantized if type(run.layout.tensors[key]).__name__ == "NF4Tensor"}
-    refused = {name for key in opaque for name in run.layout.users[key]}
+    refused = {name for key in _opaque(run) for name in run.layout.users[key]}
     return replace(
         batch, casts=casts, inputs={name: size for name, size in batch.inputs.items() if name not in refused}
     )
@@ -89,11 +90,15 @@ def _quantized(run: Run) -> set[str]:
     return run.packed | {key for key, each in run.layout.tensors.items() if hasattr(each, "__tensor_flatten__")}
 
 
+def _opaque(run: Run) -> frozenset[str]:
+    return run.opaque | {key for key, each in run.layout.tensors.items() if type(each).__name__ == "NF4Tensor"}
+
+
 def predict(
     run: Run,
     batch: Estimate,
-    samples: int,
-    make: Callable[[Sizes, Sizes, Sizes], Plan],
+    inputs: Sequence[Tensor],
+    make: Make,
     budgets: Sizes,
     base: Sizes,
     machine: Machine | None,
@@ -103,23 +108,27 @@ def predict(
     budgets = budgets | {"cpu": budgets.get("cpu", AMPLE)}
     runs_on: Mapping[str, Place] = dict.fromkeys((block.name for block in run.layout.blocks), "cpu")
     if len(run.devices) > 1:
-        runs_on = make(budgets, base, {}).runs_on
+        runs_on = make(budgets, base, {}, None).runs_on
     elif run.devices:
         runs_on = dict.fromkeys(runs_on, run.devices[0])
     unpacked = max((2 * run.layout.tensors[key].numel() for key in _quantized(run)), default=0)
     base = {place: size + (unpacked if place in runs_on.values() else 0) for place, size in base.items()}
     base = {place: size for place, size in base.items() if place in budgets and place != "disk"}
     stepped = [cost.weight for cost in run.costs.values() if cost.state]
-    problem = Problem(make, budgets, base, runs_on, batch, run.layout.users, stepped, _head_weight(run, batch))
+    goal = _goal(run, batch, count_tokens(inputs), machine or _nominal(run.devices, budgets))
+    problem = Problem(make, goal, budgets, base, runs_on, batch, run.layout.users, stepped, _head_weight(run, batch))
+    samples = next((len(each) for each in inputs if each.ndim), 1)
     try:
         fitted = problem.fit()
     except BudgetError as error:
         largest = problem.largest_batch(samples)
         verdict = f"The largest batch that fits is {largest}." if largest else "No smaller batch fits either."
         raise BudgetError(f"{error} {verdict}", error.place, error.smallest) from None
-    ram, needs_disk = problem.ample_ram()
+    ram = problem.ram_without_disk()
     if budgets["cpu"] == AMPLE:  # Show the RAM that is needed.
-        fitted = replace(problem, budgets=budgets | {"cpu": ram}).fit()
+        fitted = replace(
+            problem, budgets=budgets | {"cpu": max(ram or 0, enough_for("cpu", fitted.peaks["cpu"]))}
+        ).fit()
 
     plan = fitted.plan
     if machine is None and (device := _own_device(run.devices)) is not None:
@@ -141,9 +150,25 @@ def predict(
         recomputed=fitted.recomputed,
         logits_in_chunks=fitted.chunked,
         offloaded_activations=max(fitted.to_host, fitted.to_disk),
-        ram_without_disk=None if needs_disk else ram,
+        ram_without_disk=ram,
         machine=machine.name if machine else None,
         time=time if machine else None,
+    )
+
+
+def _goal(run: Run, batch: Estimate, tokens: int, machine: Machine) -> Goal:
+    """A run has no trace and no clock. So choose by its guess of the work, as it will, and time by the trace."""
+    saved, may_recompute = sum(batch.saved.values()), bool(batch.inputs) and not _opaque(run)
+    workload = guess_workload(run.layout, run.costs, tokens, saved, run.accumulate, may_recompute)
+    return Goal(workload, machine, is_measured=True)
+
+
+def _nominal(devices: Sequence[int], budgets: Sizes) -> Machine:
+    if not devices:
+        return nominal_cpu(torch.get_num_threads())
+    is_here = _own_device(devices) is not None
+    return nominal_machine(
+        torch.accelerator.get_memory_info(devices[0])[1] if is_here else budgets[devices[0]], cores()
     )
 
 

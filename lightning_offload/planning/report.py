@@ -42,7 +42,7 @@ class Forecast(Plan):
         }
 
     def __str__(self) -> str:
-        lines = [self._fits(), self._batch(), self._policy(), *self._speed(), *self._disk()]
+        lines = [self._fits(), self._batch(), self._policy(), *self._copies(), *self._speed(), *self._disk()]
         if self.estimate.guesses:
             lines.append(f"Conditions on tensors' values that the trace took as false: {self.estimate.guesses}.")
         return "\n".join([super().__str__(), "", *lines])
@@ -72,6 +72,16 @@ class Forecast(Plan):
         }
         taken = [text for text, applies in measures.items() if applies]
         return f"To fit, {' and '.join(taken)}." if taken else "All activations are kept."
+
+    def _copies(self) -> list[str]:
+        done = {
+            "cross the link in 16 bits": sum(each.narrow for each in self.copies.values()),
+            "are cached on the device": sum(each.cached for each in self.copies.values()),
+            "sum their gradients on the device": sum(each.summed for each in self.copies.values()),
+        }
+        listed = ", ".join(f"{count} {text}" for text, count in done.items() if count)
+        offloaded = sum(not isinstance(homes.weight, int) for homes in self.homes.values())
+        return [f"Of {offloaded} offloaded tensors, {listed}."] if listed else []
 
     def _speed(self) -> list[str]:
         if self.time is None:

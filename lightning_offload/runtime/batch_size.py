@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_offload.planning.guessing import count_tokens
+
 
 class BatchSize(NamedTuple):
     """The measures that a batch's memory follows. One batch may be the larger in one, and the smaller in another."""
@@ -19,11 +21,10 @@ class BatchSize(NamedTuple):
     def of(cls, batch: object) -> "BatchSize":
         tensors = [each for each in _tensors(batch) if not each.is_nested or each.layout == torch.jagged]
         dense = [each for each in tensors if each.ndim > 1 and not each.is_nested]
-        indices = (each for each in tensors if each.dtype in (torch.int64, torch.int32) and each.ndim < 3)
         return cls(
             sum(each.numel() for each in tensors),
             sum(each.numel() * each.shape[1] for each in dense),
-            max((each.numel() for each in indices), default=0),
+            count_tokens(tensors),
         )
 
     def joined(self, other: "BatchSize") -> "BatchSize":

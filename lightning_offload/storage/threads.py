@@ -1,16 +1,10 @@
 """The thread that does the host's arithmetic while another launches an accelerator's kernels."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import torch
 
-
-def cores() -> int:
-    """Count the physical cores that this process may run on."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+from lightning_offload.planning.machine import cores
 
 
 def arithmetic_thread(device: torch.device, local_ranks: int) -> ThreadPoolExecutor:

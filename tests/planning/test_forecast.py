@@ -11,6 +11,8 @@ from torch import nn
 from lightning_offload import BudgetError, plan
 from lightning_offload.planning.machine import MACHINES
 from lightning_offload.planning.prediction import CONTEXT
+from lightning_offload.planning.recipes import OPTIMIZERS
+from tests.compatibility.quantized import WIDTH, Adapted
 
 GIB = 1 << 30
 CPU = replace(MACHINES["4090"], name="CPU", device_memory=None)
@@ -89,8 +91,8 @@ def test_activations_that_overflow_the_device_need_ram_or_disk():
         model = transformers.LlamaModel(transformers.LlamaConfig(hidden_size=1024, intermediate_size=2816))
     options = {"batch_size": 32, "sequence_length": 2048, "precision": "bf16-mixed", "overhead": PROCESS}
     result = plan(model, machine="4090", max_memory={0: "16GiB"}, **options)
-    assert result.recomputed == 1 and GIB < result.offloaded_activations == result.activations["cpu"]
-    ram = result.ram_without_disk - result.offloaded_activations // 2
+    assert result.recomputed == 1 - result.offloaded and GIB < result.offloaded_activations == result.activations["cpu"]
+    ram = result.ram_without_disk - GIB
     with pytest.raises(BudgetError) as error:
         plan(model, machine="4090", max_memory={0: "16GiB", "cpu": ram, "disk": 0}, **options)
     assert error.value.place == "disk"
@@ -111,7 +113,23 @@ def test_devices_that_are_absent_give_sizes_but_no_time(forecast):
 def test_inference_saves_nothing_and_passes_over_the_weights_once(forecast, llama):
     result = forecast(optimizer=None, device_map="cpu")
     assert not result.estimate.saved and result.estimate.transient >= 2 * 2048 * 48000
-    assert result.traffic.host_to_device == pytest.approx(4 * llama.num_parameters(), rel=1e-3)
+    matrices = llama.num_parameters(exclude_embeddings=True)  # Those are looked up on the host.
+    assert result.traffic.host_to_device == pytest.approx(2 * matrices, rel=1e-3) and "in 16 bits" in str(result)
+
+
+class Unknown(torch.optim.AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def test_each_optimizer_is_timed_where_it_runs(forecast):
+    options = {"device_map": "cpu", "max_memory": {"cpu": "64GiB"}, "sequence_length": 256}
+    adamw, unknown, quantized = (
+        forecast(optimizer=each, **options) for each in (torch.optim.AdamW, Unknown, OPTIMIZERS["adamw-8bit"])
+    )
+    assert "the slow way" in str(unknown) and "the slow way" not in str(adamw) + str(quantized)
+    assert unknown.time.bound == "optimizer" and unknown.time.seconds > 2 * adamw.time.seconds
+    assert quantized.time.seconds < adamw.time.seconds
 
 
 class Logging(BoringModel):
@@ -147,6 +165,15 @@ def test_weights_that_are_quantized_already():
     quantize_(model[1], Int8WeightOnlyConfig())
     real = plan(model, **options)
     assert real.resident[0] == pytest.approx(named.resident[0], rel=0.01) and "1.weight" not in real.estimate.casts
+
+
+@pytest.mark.parametrize("name", ["int8", "nf4", "bnb-4bit", "bnb-int8"])
+def test_a_real_base_counts_packed_and_only_a_replayable_one_is_recomputed(name):
+    model = nn.Sequential(*(Adapted(name, packed=True) for _ in range(2)))
+    kind, result = type(model[0].first), plan(model, batch=torch.ones(8, WIDTH), machine="4090")
+    assert result.resident[0] - 16 * sum(p.numel() for p in model.parameters() if p.requires_grad) < 4 * 1.1 * WIDTH**2
+    assert bool(result.estimate.inputs) == (name == "int8") and type(model[0].first) is kind
+    assert result.estimate.flops > 4 * 2 * 8 * WIDTH**2
 
 
 @pytest.mark.parametrize(
