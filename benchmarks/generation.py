@@ -16,7 +16,7 @@ from benchmarks.job import Job
 from benchmarks.measure import measure
 
 GIB = 1 << 30
-NEW_TOKENS = 64
+NEW_TOKENS = 48
 BUDGETS = (3, 2)
 MODELLED = ("8B 2k", "3B 8x2k accumulated", "LoRA 8B 2k in 10 GiB")
 

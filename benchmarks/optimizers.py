@@ -50,7 +50,8 @@ def build(name: str, params: list[torch.Tensor]) -> torch.optim.Optimizer:
 def measured(name: str, args: argparse.Namespace) -> dict[str, object]:
     from benchmarks.measure import measure
 
-    job = Job("strategy", budget=int(args.budget * GIB), checkpointing=False, optimizer=name, steps=3)
+    budget = int(args.budget * GIB)
+    job = Job("strategy", args.model, budget, tokens=256, checkpointing=False, optimizer=name, warm_up=3, steps=3)
     if args.toy:
         job = replace(job, model="toy", tokens=16, precision="32-true", steps=1, options={"device_map": {"": "disk"}})
     with tempfile.TemporaryDirectory(dir=args.folder.absolute()) as scratch:
@@ -92,8 +93,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(CLASSES), help=f"any of {', '.join(CLASSES)}; by default all")
     parser.add_argument("--folder", type=Path, default=".", help="on the disk to measure")
-    parser.add_argument("--budget", type=float, default=3, help="GiB of RAM for workload W on the CPU")
-    parser.add_argument("--toy", action="store_true", help="a tiny model in W's place, to check that it all runs")
+    parser.add_argument("--model", default="decoder", help="on the CPU: one of benchmarks.workloads, such as W")
+    parser.add_argument("--budget", type=float, default=1, help="GiB of RAM on the CPU")
+    parser.add_argument("--toy", action="store_true", help="a tiny model, to check that it all runs")
     parser.add_argument("--modelled", action="store_true", help="on the simulator's clock, instead of the CPU")
     parser.add_argument("--machine", default="4090", choices=["4090", "H100"])
     parser.add_argument("--case", default="8B 2k", help="the name of a case of benchmarks.modelled")
