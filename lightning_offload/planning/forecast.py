@@ -65,7 +65,8 @@ class Problem:
         shares, leaving = self._shortfall(plan, wanted, running)
         to_host = 0 if "cpu" in running else leaving
         in_ram = min(to_host, plan.left("cpu"))  # They get the room that the state leaves.
-        to_disk, wanted = leaving - in_ram, wanted + Counter(cpu=in_ram)
+        to_disk = leaving - in_ram
+        wanted["cpu"] += in_ram
         plan = replace(plan, activations=plan.activations | {"cpu": plan.activations["cpu"] + in_ram})
         self._require_disk(plan.resident["disk"] + to_disk)
 
@@ -131,7 +132,7 @@ class Problem:
 
     def ram_without_disk(self) -> int | None:
         """Return a RAM budget under which the disk isn't used, or None if the map sends state there."""
-        budgets = {place: size for place, size in self.budgets.items() if place != "disk"}
+        budgets: Sizes = {place: size for place, size in self.budgets.items() if place != "disk"}
         plan = replace(self, budgets=budgets | {"cpu": AMPLE}).fit().plan
         if plan.resident["disk"]:
             return None
