@@ -11,7 +11,7 @@ from lightning_offload.integrations.trainer.precision import OffloadPrecision
 from lightning_offload.integrations.trainer.strategy import OffloadStrategy
 from lightning_offload.planning.dry_run import plan
 from lightning_offload.planning.optimizers import register_optimizer
-from lightning_offload.planning.placement import Plan
+from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError
 from lightning_offload.scaler import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
 from lightning_offload.storage.disk import OffloadFolderError

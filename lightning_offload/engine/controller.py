@@ -14,13 +14,13 @@ from lightning_offload.activations.logits import DeferLargeLogits
 from lightning_offload.compat.torch import in_backward, internal, plain_torch
 from lightning_offload.engine.executor import Executor
 from lightning_offload.engine.overrun import Overrun
-from lightning_offload.optim.elementwise import is_elementwise
 from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Layout, split_model
 from lightning_offload.planning.budgets import default_budgets, margin
 from lightning_offload.planning.choosing import Goal
 from lightning_offload.planning.costs import Cost, autocast_weights, count_costs
 from lightning_offload.planning.guessing import guess_workload
+from lightning_offload.planning.optimizers import is_streamed
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.sizes import BudgetError, Place
 from lightning_offload.runtime.batch_size import BatchSize
@@ -141,7 +141,7 @@ class Controller:
         """Return the planner for the model and the optimizers as they are now."""
         assert self._job is not None
         job, layout, optimizers = self._job, self._layout(), list(self._optimizers())
-        streamed = list(filter(is_elementwise, optimizers))
+        streamed = list(filter(is_streamed, optimizers))
         cast = autocast_weights(layout) if job.autocasts else set()
         for group in self.executor.groups:
             self._widened.update(group.params if group.gradients.is_wider_than_planned else ())
@@ -211,7 +211,7 @@ class Controller:
     def _current_inputs(self) -> Inputs:
         assert self.inputs is not None
         optimizers = self._optimizers()
-        return self.inputs._replace(optimizers=optimizers, streamed=list(filter(is_elementwise, optimizers)))
+        return self.inputs._replace(optimizers=optimizers, streamed=list(filter(is_streamed, optimizers)))
 
     # Running
 

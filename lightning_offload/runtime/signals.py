@@ -1,12 +1,12 @@
 """Hold signals back, so that Ctrl-C or a handler that saves a checkpoint never meets half an update."""
 
-import _signal  # The same functions without the conversion to enums, which takes ten times as long.
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning_offload.compat.python import get_handler, set_handler
 from lightning_offload.storage import forks
 
 _HELD = [
@@ -27,10 +27,10 @@ class _State:
 
     def begin(self) -> None:
         if not self.depth:
-            self.handlers = {number: handler for number in _HELD if callable(handler := _signal.getsignal(number))}
+            self.handlers = {number: handler for number in _HELD if callable(handler := get_handler(number))}
             try:
                 for number in self.handlers:
-                    _signal.signal(number, self.note)
+                    set_handler(number, self.note)
             except BaseException:  # From a handler that was not replaced yet.
                 self.restore()
                 raise
@@ -49,8 +49,8 @@ class _State:
     def restore(self) -> dict[int, Any]:
         handlers, self.handlers, self.depth = self.handlers, {}, 0
         for number, handler in reversed(handlers.items()):  # Ctrl-C's comes last, since it may raise at once.
-            if _signal.getsignal(number) == self.note:  # Otherwise the user has set another meanwhile.
-                _signal.signal(number, handler)
+            if get_handler(number) == self.note:  # Otherwise the user has set another meanwhile.
+                set_handler(number, handler)
         return handlers
 
 

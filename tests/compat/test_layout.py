@@ -73,6 +73,19 @@ def test_imports_point_down():
     assert upward == []
 
 
+@pytest.mark.parametrize(
+    ("package", "unknown"), [("common", "trainer|fabric|deepspeed"), ("fabric", "trainer|deepspeed")]
+)
+def test_imports_point_down_among_the_integrations(package, unknown):
+    users = naming(rf"^lightning_offload\.integrations\.({unknown})\b")
+    assert users and not [path for path in users if path.startswith(f"integrations/{package}/")]
+
+
+def test_no_module_imports_a_private_name_but_compat():
+    users = {path for path in SOURCES if any(re.search(r"(^|\.)_[A-Za-z]", name) for name in imports(path))}
+    assert set(map(layer_of, users)) == {"compat"}
+
+
 def test_the_core_imports_nothing_from_lightning():
     users = naming(r"^(lightning|pytorch_lightning|lightning_fabric)\.")
     assert {path for path in users if DEPTH[layer_of(path)] > DEPTH["integrations"]} == {"compat/lightning.py"}

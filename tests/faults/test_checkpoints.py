@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
-from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO, within_budget
+from lightning_offload.integrations.common.checkpoint_io import StreamingCheckpointIO, streaming
 from lightning_offload.storage import mapped, system
 from tests.faults import children, workload
 
@@ -153,7 +153,7 @@ SIZE = 1 << 20
 
 
 def _plugin(room, stock=TorchCheckpointIO):
-    plugin = within_budget(stock())
+    plugin = streaming(stock())
     plugin.room, plugin.scratch_folder = lambda: room, Path("scratch").absolute()
     return plugin
 
@@ -198,7 +198,7 @@ class Keeping(workload.Large):
 @pytest.mark.parametrize("share", [0.0, 1.0], ids=["copied", "read"])
 @pytest.mark.parametrize("where", PLACES)
 def test_overwriting_the_checkpoint_in_place_leaves_the_run_alone(where, share, monkeypatch):
-    monkeypatch.setattr("lightning_offload.integrations.trainer.checkpoint_io._EASY_SHARE", share)
+    monkeypatch.setattr("lightning_offload.integrations.common.checkpoint_io._EASY_SHARE", share)
     first = workload.stock(max_steps=2)
     first.fit(Keeping())
     first.save_checkpoint("model.ckpt")

@@ -3,7 +3,7 @@
 import pytest
 from lightning.pytorch.utilities.model_summary import ModelSummary
 
-from lightning_offload.integrations.trainer import progress
+from lightning_offload.integrations.common import progress
 from tests.models import Regressor
 
 

@@ -14,8 +14,8 @@ from torch import nn
 
 from lightning_offload.compat.lightning import empty_init as skipping_initialisation
 from lightning_offload.engine import Engine, Settings
-from lightning_offload.integrations.trainer import progress
-from lightning_offload.integrations.trainer.checkpoint_io import StreamingCheckpointIO
+from lightning_offload.integrations.common import progress
+from lightning_offload.integrations.common.checkpoint_io import StreamingCheckpointIO, streaming
 from lightning_offload.planning.result import Plan
 
 # transformers would load on threads of its own, where no mode of this thread applies.
@@ -35,11 +35,13 @@ def make_engine(
     return Engine(settings, devices, folder, partial(progress.track, enabled=show_progress), local_ranks, on_plan)
 
 
-def attach_checkpoints(io: CheckpointIO, engine: Engine, show_progress: bool) -> None:
-    """Tell a streaming plugin how much room the engine leaves it."""
+def checkpoint_io(stock: CheckpointIO, engine: Engine, show_progress: bool) -> CheckpointIO:
+    """Return the plugin to use in place of `stock`. Ours saves and loads in the RAM that the engine leaves free."""
+    io = streaming(stock)
     if isinstance(io, StreamingCheckpointIO):
         io.show_progress, io.scratch_folder = show_progress, engine.folder
         io.room = lambda: 0 if engine.is_tight else engine.free_ram()
+    return io
 
 
 def within_budget(engine: Engine, model: nn.Module) -> AbstractContextManager[None]:
@@ -69,7 +71,7 @@ def building(
 
 @contextmanager
 def loading_weights(engine: Engine, model: nn.Module, state_dict: Any, show_progress: bool) -> Iterator[Any]:
-    """Give the state dict that the code inside is to load in place of this one."""
+    """Surround the loading of weights. Load the state dict that this gives, which spares the user's mapped files."""
     state_dict = copy.copy(state_dict)
     with _with_progress(engine, "Loading the weights", show_progress), engine.load():
         engine.spare_borrowed(model, state_dict)
@@ -77,6 +79,7 @@ def loading_weights(engine: Engine, model: nn.Module, state_dict: Any, show_prog
 
 
 def load_optimizer(engine: Engine, load_state_dict: Callable[[Any], None], state: Any) -> None:
+    """Load an optimizer's state within the budget, and then move it to where the plan puts it."""
     with engine.build(), engine.load():
         load_state_dict(state)
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_offload.compat.deepspeed import link_optimizer_state
+
 # Entries of a group that only DeepSpeed's wrappers and optimizers have.
 _PRIVATE_KEYS = ("params", "bias_correction")
 
@@ -43,9 +45,7 @@ class Gatherer:
     def optimizer_state(self) -> dict[str, Any]:
         """Return what `state_dict()` would give for the same optimizer without ZeRO."""
         if self._engine.zero_optimization_stage() in (1, 2):
-            # DeepSpeed links parameters to their state once the first group has stepped, and so misses the others.
-            self._engine.optimizer._hp_optimizer_states_linked = False
-            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+            link_optimizer_state(self._engine.optimizer)
         state, groups, count = {}, [], 0
         for params, group in zip(self._groups, self._optimizer.param_groups, strict=True):
             indices = list(range(count, count := count + len(params)))
@@ -61,11 +61,11 @@ class Gatherer:
         import deepspeed
 
         if param in self._masters:
-            return self._park(self._masters[param])
+            return self._via_disk(self._masters[param])
         if param in self._trained and param.requires_grad:
-            return self._park(deepspeed.utils.safe_get_full_fp32_param(param))
+            return self._via_disk(deepspeed.utils.safe_get_full_fp32_param(param))
         with deepspeed.zero.GatheredParameters([param]):
-            return self._park(param)
+            return self._via_disk(param)
 
     def _state_of(self, param: Tensor) -> dict[str, Any]:
         import deepspeed
@@ -78,12 +78,13 @@ class Gatherer:
             entries = dict(next(filter(None, states.values()), {})) if param.requires_grad else {}
             for key, value in entries.items():
                 if isinstance(value, Tensor) and value.ndim:
-                    entries[key] = self._park(deepspeed.utils.safe_get_full_optimizer_state(param, key))
+                    entries[key] = self._via_disk(deepspeed.utils.safe_get_full_optimizer_state(param, key))
         if "step" in entries:
             entries["step"] = torch.tensor(float(entries["step"]))
         return entries
 
-    def _park(self, tensor: Tensor) -> Tensor:
+    def _via_disk(self, tensor: Tensor) -> Tensor:
+        """Return the tensor mapped from a scratch file on rank zero, and without its values on the other ranks."""
         if self._scratch is None:
             return torch.empty_like(tensor, device="meta")
         self._files += 1

@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch.optim import Adam, AdamW, Optimizer
 
@@ -11,6 +10,7 @@ from lightning_offload.integrations.deepspeed.algorithms import Lion
 from lightning_offload.integrations.deepspeed.bridge import ConfigBridge
 from lightning_offload.integrations.deepspeed.keys import AUTO
 from lightning_offload.integrations.deepspeed.schema import Config
+from lightning_offload.planning.optimizers import traits_of
 
 _OLD_OFFLOAD_KEYS = ("cpu_offload", "cpu_offload_param", "cpu_offload_params", "cpu_offload_use_pin_memory")
 
@@ -48,8 +48,8 @@ def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
 
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether the optimizer gives the same result on ZeRO's flat shards as on whole tensors."""
-    names = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
-    return type(optimizer) is Lion or any(type(optimizer) is getattr(torch.optim, name) for name in names)
+    traits = traits_of(optimizer)
+    return type(optimizer) is Lion or (traits is not None and traits.is_torchs and traits.elementwise)
 
 
 def muon_section(bridge: ConfigBridge) -> dict[str, Any]:

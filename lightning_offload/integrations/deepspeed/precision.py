@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_offload.compat import lightning as compat
 from lightning_offload.integrations.deepspeed.schema import Config, Fp16
-from lightning_offload.integrations.trainer.precision import OffloadPrecision, _StockScaler
+from lightning_offload.integrations.trainer.precision import OffloadPrecision, StockScaler
 from lightning_offload.scaler import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
 
 
@@ -108,7 +108,7 @@ def _scaler(fp16: Fp16) -> BaseGradScaler:
 def _has_default_scaler(plugin: Precision) -> bool:
     if type(plugin) is not OffloadPrecision:
         return type(plugin) is MixedPrecision or plugin.precision == "32-true"
-    return isinstance(plugin.scaler, _StockScaler) or vars(plugin.scaler) == vars(DynamicGradScaler())
+    return isinstance(plugin.scaler, StockScaler) or vars(plugin.scaler) == vars(DynamicGradScaler())
 
 
 def _check_scaler(fp16: Fp16, wanted: BaseGradScaler, given: object) -> None:

@@ -26,6 +26,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_offload.compat import lightning as compat
+from lightning_offload.compat.deepspeed import load_nvme_checkpoint
+from lightning_offload.integrations.common.import_name import repr_with_remedy
 from lightning_offload.integrations.deepspeed import sizing
 from lightning_offload.integrations.deepspeed.bridge import ConfigBridge
 from lightning_offload.integrations.deepspeed.gathering import Gatherer
@@ -36,10 +38,8 @@ from lightning_offload.integrations.deepspeed.native import (
     muon_section,
     native_config,
 )
-from lightning_offload.integrations.deepspeed.nvme_resume import load_nvme_checkpoint
 from lightning_offload.integrations.deepspeed.precision import EnginePrecision, engine_precision
 from lightning_offload.integrations.deepspeed.schedulers import point_at
-from lightning_offload.integrations.trainer.import_name import repr_with_remedy
 from lightning_offload.planning.budgets import default_budgets
 from lightning_offload.planning.sizes import Place, parse_max_memory
 from lightning_offload.shadow import shadow

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_offload.compat.lightning import optimizer_to_host
+from lightning_offload.compat.python import before_threads_end
 from lightning_offload.compat.torch import in_backward
 from lightning_offload.engine import Engine, Settings, uninterrupted
 from lightning_offload.integrations.common import building
@@ -181,6 +182,6 @@ def _close_all() -> None:
         run.close()
 
 
-# An update may still be on its way at exit. `atexit` comes too late, when thread pools take no more work.
-threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+# An update may still be on its way at exit, and finishing it takes the thread pools.
+before_threads_end(_close_all)
 forks.on_fork(in_child=_OPEN.clear)

@@ -20,7 +20,6 @@ from lightning_offload.integrations.common.processes import Processes
 from lightning_offload.integrations.fabric.models import Replica
 from lightning_offload.integrations.fabric.run import Run
 from lightning_offload.integrations.fabric.wiring import Wiring
-from lightning_offload.integrations.trainer.checkpoint_io import within_budget
 from lightning_offload.shadow import shadow
 
 
@@ -192,8 +191,7 @@ class FabricOffloadStrategy(Processes, ParallelStrategy):
     @contextmanager
     def _streaming(self, engine: Engine) -> Iterator[None]:
         stock = self.checkpoint_io
-        self.checkpoint_io = io = within_budget(stock)
-        building.attach_checkpoints(io, engine, self.is_global_zero)
+        self.checkpoint_io = building.checkpoint_io(stock, engine, self.is_global_zero)
         try:
             yield
         finally:

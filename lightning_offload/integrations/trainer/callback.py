@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor
 
 from lightning_offload.engine import Engine, Settings, uninterrupted
-from lightning_offload.integrations.trainer.import_name import EitherCallback, either, inherits
+from lightning_offload.integrations.common.import_name import EitherCallback, either, inherits
 from lightning_offload.integrations.trainer.run import Run
 from lightning_offload.integrations.trainer.strategy import OffloadStrategy
 from lightning_offload.planning.result import Plan

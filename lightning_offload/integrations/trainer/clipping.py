@@ -9,8 +9,8 @@ from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, Precision
 from torch.optim import Optimizer
 
 from lightning_offload.gradient_math import GradientMath
+from lightning_offload.integrations.common.import_name import inherits
 from lightning_offload.integrations.common.scaling import unscaling_through
-from lightning_offload.integrations.trainer.import_name import inherits
 from lightning_offload.shadow import shadow
 
 _METHODS = ("clip_grad_by_norm", "clip_grad_by_value")

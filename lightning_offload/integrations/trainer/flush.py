@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_offload.bucket import AsyncGradientBucket
-from lightning_offload.integrations.trainer.import_name import EitherCallback
+from lightning_offload.integrations.common.import_name import EitherCallback
 from lightning_offload.shadow import shadow
 
 

@@ -16,8 +16,8 @@ from torchmetrics import Metric
 from lightning_offload.compat.lightning import logged_step, should_log
 from lightning_offload.compat.torch import plain_torch, scale_on_device
 from lightning_offload.engine import Engine
+from lightning_offload.integrations.common.import_name import EitherCallback
 from lightning_offload.integrations.trainer.advice import summarize
-from lightning_offload.integrations.trainer.import_name import EitherCallback
 from lightning_offload.integrations.trainer.precision import OffloadPrecision
 from lightning_offload.planning.sizes import Place
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_offload.compat.lightning import before_optimizer_step
+from lightning_offload.integrations.common.import_name import repr_with_remedy
 from lightning_offload.integrations.trainer.clipping import ClipsThroughEngine, with_clipping_through_engine
-from lightning_offload.integrations.trainer.import_name import repr_with_remedy
 from lightning_offload.scaler import BaseGradScaler, DynamicGradScaler, OverflowStreak
 
 # Lightning files a plugin's state under the name of its class.
@@ -170,7 +170,7 @@ class OffloadPrecision(ClipsThroughEngine, MixedPrecision):
         self._grad_scale = scale
 
 
-class _StockScaler(DynamicGradScaler):
+class StockScaler(DynamicGradScaler):
     """Stands in for `torch.amp.GradScaler`, which also takes its settings from a checkpoint."""
 
     def __init__(self) -> None:
@@ -190,7 +190,7 @@ def upgrade(plugin: Precision) -> Precision:
     if plugin.scaler is not None:
         if type(plugin.scaler) is not torch.amp.GradScaler:
             return plugin
-        scaler = _StockScaler()
+        scaler = StockScaler()
         if plugin.scaler.is_enabled():
             scaler.load_state_dict(plugin.scaler.state_dict())
         # Lightning asks for a CUDA scaler on every accelerator it does not know, and without CUDA that one disables

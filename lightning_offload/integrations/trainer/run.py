@@ -20,11 +20,10 @@ from lightning_offload.compat.lightning import reporting_device, setup_model
 from lightning_offload.engine import Settings
 from lightning_offload.integrations.common import building
 from lightning_offload.integrations.common.announcer import Announcer
+from lightning_offload.integrations.common.import_name import either, inherits
 from lightning_offload.integrations.trainer import clipping
-from lightning_offload.integrations.trainer.checkpoint_io import within_budget
 from lightning_offload.integrations.trainer.early_build import noticing_early_builds
 from lightning_offload.integrations.trainer.hooks import around_hooks
-from lightning_offload.integrations.trainer.import_name import either, inherits
 from lightning_offload.planning.sizes import BudgetError
 
 log = logging.getLogger(__name__)
@@ -53,9 +52,8 @@ class Run:
             if not engine.is_tight:
                 strategy.checkpoint_io = stock
 
-        strategy.checkpoint_io = within_budget(stock)
+        strategy.checkpoint_io = building.checkpoint_io(stock, engine, self._shows_progress)
         self._running.callback(restore)
-        building.attach_checkpoints(strategy.checkpoint_io, engine, self._shows_progress)
 
     # Setting up
 

@@ -20,9 +20,9 @@ from lightning_offload.bucket import AsyncGradientBucket
 from lightning_offload.compat.lightning import layer_sync
 from lightning_offload.engine import Settings, uninterrupted
 from lightning_offload.integrations.common import building
+from lightning_offload.integrations.common.import_name import repr_with_remedy
 from lightning_offload.integrations.common.processes import Processes
 from lightning_offload.integrations.trainer.flush import flush
-from lightning_offload.integrations.trainer.import_name import repr_with_remedy
 from lightning_offload.integrations.trainer.precision import upgrade
 from lightning_offload.integrations.trainer.run import Run
 from lightning_offload.shadow import shadow

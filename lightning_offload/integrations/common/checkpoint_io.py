@@ -19,8 +19,8 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchChec
 from torch import Tensor, UntypedStorage
 
 from lightning_offload.compat.lightning import ASYNC_IO_TAKES_SNAPSHOTS, WEIGHTS_ONLY, download_checkpoint
-from lightning_offload.integrations.trainer.import_name import either
-from lightning_offload.integrations.trainer.progress import byte_bar
+from lightning_offload.integrations.common.import_name import either
+from lightning_offload.integrations.common.progress import byte_bar
 from lightning_offload.planning.sizes import format_size
 from lightning_offload.storage import mapped, system
 
@@ -149,7 +149,7 @@ class _AsyncWithinBudget(StreamingCheckpointIO):
         self._plugin.teardown()
 
 
-def within_budget(plugin: CheckpointIO) -> CheckpointIO:
+def streaming(plugin: CheckpointIO) -> CheckpointIO:
     """Return a `StreamingCheckpointIO` to use in place of one of Lightning's plugins, and any other unchanged."""
     if type(plugin) in either(AsyncCheckpointIO):
         return _AsyncWithinBudget(plugin)  # type: ignore[arg-type]

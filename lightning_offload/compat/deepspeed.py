@@ -1,8 +1,4 @@
-"""Load a checkpoint whose optimizer state is on NVMe.
-
-DeepSpeed 0.20 copies the swap files back and stops there. The new optimizer has no state yet, so it would overwrite
-the moments with zeros, and the shards that were too small to swap would keep their initial weights.
-"""
+"""DeepSpeed's private names. Each function makes up for something that DeepSpeed 0.20 leaves undone."""
 
 import shutil
 from pathlib import Path
@@ -11,8 +7,21 @@ from typing import Any
 import torch
 
 
+def link_optimizer_state(zero: Any) -> None:
+    """Let `safe_get_full_optimizer_state` find the state of every parameter under ZeRO 1 and 2.
+
+    DeepSpeed links parameters to their state once the first group has stepped, and so misses the other groups.
+    """
+    zero._hp_optimizer_states_linked = False
+    zero._lazy_init_hp_params_optimizer_state()
+
+
 def load_nvme_checkpoint(engine: Any, folder: str, tag: str, *, strict: bool) -> dict[str, Any]:
-    """Restore the engine, and return Lightning's part of the checkpoint."""
+    """Restore an engine whose optimizer state is on NVMe, and return Lightning's part of the checkpoint.
+
+    DeepSpeed copies the swap files back and stops there. The new optimizer has no state yet, so it would overwrite the
+    moments with zeros, and the shards that were too small to swap would keep their initial weights.
+    """
     zero = engine.optimizer
     ranks = len(list(Path(folder, tag).glob("*_optim_states.pt")))
     if ranks != engine.world_size:
