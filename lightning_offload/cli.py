@@ -22,7 +22,10 @@ _AS_THEY_ARE = ("batch_size", "sequence_length", "accumulate_grad_batches", "qua
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status: 1 if a budget is too small, 2 for any other bad input."""
-    args = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    # LightningCLI and Hugging Face's scripts write options with underscores.
+    words = (re.sub(r"^--\w+", lambda flag: flag[0].replace("_", "-"), word) for word in argv)
+    args = _parser().parse_args(list(words))
     try:
         if args.lora_targets and args.lora is None:
             raise ValueError("--lora-targets needs a rank. Add one, as in --lora 16.")
@@ -34,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         result = plan(
             model if args.lora is None else _with_lora(model, args.lora, args.lora_targets),
-            optimizer=OPTIMIZERS[args.optimizer],
+            optimizer=args.optimizer,
             precision=args.precision,
             no_split_module_classes=args.no_split and args.no_split.replace(",", " ").split(),
             **{name: getattr(args, name) for name in _AS_THEY_ARE},
@@ -63,24 +66,30 @@ def _parser() -> argparse.ArgumentParser:
     command = parser.add_subparsers(dest="command", required=True).add_parser("plan", help=about, description=about)
     option = command.add_argument
     option("model", metavar="MODEL", help="a Hugging Face name, a folder, or a config.json")
-    option("--sequence-length", type=int, metavar="TOKENS", help="trace a batch, for its memory and time")
-    option("--batch-size", type=int, metavar="N", help="sequences in a batch (default: 1)")
-    option("--accumulate-grad-batches", type=int, default=1, metavar="N", help="batches in a step (default: 1)")
+    option("--sequence-length", type=_count, metavar="TOKENS", help="trace a batch, for its memory and time")
+    option("--batch-size", type=_count, metavar="N", help="sequences in a batch (default: 1)")
+    option("--accumulate-grad-batches", type=_count, default=1, metavar="N", help="batches in a step (default: 1)")
     option("--gradient-checkpointing", action="store_true", help="turn on the model's own checkpointing")
-    option("--lora", type=int, metavar="RANK", help="freeze the model, and train adapters of this rank")
+    option("--lora", type=_count, metavar="RANK", help="freeze the model, and train adapters of this rank")
     option("--lora-targets", metavar="NAMES", help="such as q_proj,v_proj (default: all linear layers but the output)")
-    option("--quantize", type=str.lower, choices=QUANTIZATIONS, help="the format of the frozen linear layers")
+    option("--quantize", metavar="FORMAT", help=f"of the frozen linear layers: {', '.join(QUANTIZATIONS)}")
     option("--machine", metavar="NAME", help=f"{' or '.join(MACHINES)} (default: measure this machine)")
     option("--offload-folder", metavar="FOLDER", help="where to measure the disk (default: the working directory)")
     option("--max-memory", metavar="SIZES", help="such as 0=24GiB,cpu=64GiB (default: what is free on this machine)")
     option("--device-map", default="auto", metavar="MAP", help=f"{', '.join(MODES)}, or such as lm_head=0,model=cpu")
-    option("--optimizer", default="adamw", type=str.lower, choices=OPTIMIZERS, help="none plans inference")
+    option("--optimizer", default="adamw", metavar="NAME", help=f"{', '.join(OPTIMIZERS)}, which plans inference")
     option("--precision", default="32-true", help=f"{', '.join(PRECISIONS)} (default: %(default)s)")
     option("--activations", metavar="SIZE", help="memory to set aside in each place that computes, such as 4GiB")
     option("--overhead", metavar="SIZES", help="what the process holds anyway, such as 0=1GiB,cpu=1GiB")
     option("--no-split", metavar="CLASSES", help="module classes to keep whole (default: the model's own list)")
     option("--json", action="store_true", help="print the plan as JSON")
     return parser
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count. Write it in digits alone, as in 2048.")
+    return int(text)
 
 
 def _pairs(text: str | None) -> Any:

@@ -32,6 +32,28 @@ def test_budgets_as_people_type_them(folder, capsys, sizes):
     assert run_json(capsys, folder, "--max-memory", sizes)[1]["budgets"] == {"0": 2**33, "cpu": 9 * 10**9}
 
 
+@pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ("--optimizer paged_adamw_8bit", "--optimizer adamw-8bit"),
+        ("--optimizer Adam8bit", "--optimizer adamw-8bit"),
+        ("--optimizer=adamw_torch_fused", "--optimizer adamw"),
+        ("--optimizer none --quantize BNB_4bit", "--optimizer none --quantize bnb-4bit"),
+        ("--max_memory=0=8GiB --machine NVIDIA_GeForce_RTX_4090", "--max-memory 0=8GiB"),
+    ],
+)
+def test_names_as_people_type_them(folder, capsys, typed, plain):
+    first, second = (run_json(capsys, folder, "--machine", "4090", *each.split()) for each in (typed, plain))
+    assert first == second and first[0] == 0
+
+
+@pytest.mark.parametrize("count", ["2k", "2,048", "2048.0"])
+def test_a_count_that_could_mean_several(folder, capsys, count):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", folder, "--sequence-length", count])
+    assert "digits alone" in capsys.readouterr().err
+
+
 def test_precision_sets_the_dtype_whatever_the_config_says(folder, capsys):
     args = folder, "--max-memory", "0=80GiB", "--optimizer", "None"
     full, half = (run_json(capsys, *args, "--precision", name)[1]["resident"]["0"] for name in ("32", "bf16-true"))
@@ -65,6 +87,8 @@ def test_a_small_budget_reports_one_that_works(folder, capsys):
         (["--no-split", "Nothing"], "no such module"),
         (["--batch-size", "4"], "needs a sequence_length"),
         (["--machine", "3090"], "'4090' or 'H100'"),
+        (["--optimizer", "sophia"], "'adamw-8bit'"),
+        (["--lora", "8", "--quantize", "4bit"], "'nf4', 'bnb-4bit'"),
         (["--lora", "0"], "not a rank"),
         (["--lora-targets", "q_proj"], "needs a rank"),
         (["--lora", "8", "--lora-targets", "nothing"], "not found"),

@@ -19,7 +19,14 @@ from lightning_offload.planning.machine import Machine, named_machine
 from lightning_offload.planning.optimizers import is_streamed
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.prediction import Run, machine_budgets, predict, process_overhead, trace
-from lightning_offload.planning.recipes import is_opaque, make_traceable, quantized_costs
+from lightning_offload.planning.recipes import (
+    OPTIMIZERS,
+    QUANTIZATIONS,
+    canonical,
+    is_opaque,
+    make_traceable,
+    quantized_costs,
+)
 from lightning_offload.planning.sizes import parse_max_memory
 
 # The dtype to which each of the Trainer's precisions converts a model. The others leave it as it is.
@@ -39,7 +46,7 @@ def plan(
     model: nn.Module,
     device_map: object = "auto",
     max_memory: Mapping[Any, Any] | None = None,
-    optimizer: Callable[..., Optimizer] | Optimizer | None = torch.optim.AdamW,
+    optimizer: Callable[..., Optimizer] | Optimizer | str | None = torch.optim.AdamW,
     precision: str | int = "32-true",
     no_split_module_classes: Iterable[str | type] | None = None,
     activations: Mapping[Any, Any] | str | int | None = None,
@@ -60,7 +67,8 @@ def plan(
 
     Args:
         max_memory: Its device numbers are the devices to plan for; without any, this machine's are used.
-        optimizer: An optimizer, its class, or a function from parameters to one. None plans inference.
+        optimizer: An optimizer, its class, a function from parameters to one, or a name such as "adamw-8bit" or
+            "muon", which needs no package. None plans inference.
         precision: As the Trainer takes it.
         activations: The memory to set aside for activations: one size for each place that computes, or a dict
             like `max_memory`. A real run measures this.
@@ -78,6 +86,9 @@ def plan(
     if not isinstance(model, nn.Module):
         raise TypeError(f"plan() takes a torch.nn.Module, not {model!r}. Build one under `with torch.device('meta')`.")
     has_batch = _check_batch(batch_size, sequence_length, batch, accumulate_grad_batches, activations)
+    if isinstance(optimizer, str):
+        optimizer = OPTIMIZERS[canonical("optimizer", optimizer, OPTIMIZERS)]
+    quantize = quantize and canonical("quantize", quantize, QUANTIZATIONS)
     name, training = _precision(precision), optimizer is not None
     chosen = machine if machine is None or isinstance(machine, Machine) else named_machine(machine)
     given = parse_max_memory(max_memory)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -63,7 +64,7 @@ MACHINES = {
 
 def named_machine(name: object) -> Machine:
     """Return the machine for a name such as "4090", "RTX 4090" or "h100"."""
-    key = str(name).upper().replace("RTX", "").strip(" -_")
+    key = re.sub(r"NVIDIA|GEFORCE|RTX|[-_\s]", "", str(name).upper())
     if key not in MACHINES:
         raise ValueError(f"machine={name!r} is unknown. Use {' or '.join(map(repr, MACHINES))}, or leave it out.")
     return MACHINES[key]

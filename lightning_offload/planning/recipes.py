@@ -1,5 +1,6 @@
 """The sizes of optimizers and quantized weights by name, so that planning needs none of their packages."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -102,10 +103,30 @@ QUANTIZATIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
+# Other spellings, without their separators: the packages' classes, and the values of Hugging Face's `optim`.
+_ALIASES = {
+    **{f"adam{bits}": f"adamw{bits}" for bits in ("8bit", "4bit", "fp8")},
+    **dict.fromkeys(("adamwschedulefree", "schedulefreeadamw"), "schedulefree"),
+    "adamwbnb8bit": "adamw8bit",
+    "adamw32bit": "adamw",
+    "lion32bit": "lion",
+    "fp8": "float8",
+    "bnb8bit": "bnbint8",
+}
+
+
+def canonical(option: str, name: object, names: Iterable[str]) -> str:
+    """Return which of `names` is meant, whatever the case and the separators."""
+    known = {each.replace("-", ""): each for each in names}
+    key = re.sub(r"^paged|torch(fused)?", "", re.sub(r"[-_\s]", "", str(name).lower()))  # These change no size.
+    if (key := _ALIASES.get(key, key)) not in known:
+        raise ValueError(f"{option}={name!r} is unknown. Use one of {', '.join(map(repr, known.values()))}.")
+    return known[key]
+
+
 def quantized_costs(layout: Layout, costs: Mapping[str, Cost], name: str, spared: Any) -> dict[str, Cost]:
     """Return the costs that change when the frozen linear layers are quantized, but for the module `spared`."""
-    if (size := QUANTIZATIONS.get(str(name).lower())) is None:
-        raise ValueError(f"quantize={name!r} is unknown. Use one of {', '.join(map(repr, QUANTIZATIONS))}.")
+    size = QUANTIZATIONS[name]
     linears = {
         key: layout.tensors[key]
         for block in layout.blocks
@@ -132,9 +153,9 @@ def make_traceable(twin: nn.Module) -> dict[str, Cost]:
     return costs
 
 
-def is_opaque(name: str | None) -> bool:
+def is_opaque(name: str) -> bool:
     """Tell whether a format computes in an `autograd.Function`, so that its blocks can't be replayed."""
-    return str(name).lower() in ("nf4", "bnb-4bit", "bnb-int8")
+    return name in ("nf4", "bnb-4bit", "bnb-int8")
 
 
 def update_work(optimizers: Sequence[Optimizer]) -> Work:
