@@ -264,10 +264,11 @@ class Controller:
         for gauge in self._device_gauges.values():
             gauge.empty_cache()
 
-    def idle_limit(self, place: Place) -> int:
-        """Return the most that a place may hold between two blocks, and still have room for what a block needs."""
+    def idle_limit(self, place: Place, share: float) -> int:
+        """Return the most that a place may hold between two blocks, and still have `share` of what a batch needs."""
         needs = self.budget.expected(self.schedule.size).get(place)
         coming = self.budget.guess(self.schedule.size) if needs is None else needs.transient + needs.running
+        coming = int(share * coming)
         if place == "cpu":
             coming += self.executor.peak_mapped_bytes + (0 if self.schedule.has_stepped else self._unallocated)
         return self.budget.ceiling(place) - coming

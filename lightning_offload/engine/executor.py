@@ -1,7 +1,8 @@
 """Put a plan into effect, and run batches and steps under it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -61,7 +62,7 @@ class Executor:
         self._tensors: list[torch.Tensor] = []
         self._borrowed: set[mapped.BorrowedFile] = set()
         self._backwards = [0, 0, 0]  # Before each of the last two steps, and since.
-        self.on_block: Callable[[Block], None] | None = None  # Runs before each call of a whole block.
+        self.on_block: Callable[[Block, Iterable[Any]], None] | None = None  # Runs before each whole block.
         self.is_active = False  # Whether any state is offloaded, or spread over devices.
 
     @property
@@ -212,9 +213,9 @@ class Executor:
         for prefetcher in self._prefetchers.values():
             prefetcher.clear()
 
-    def _before_block(self, block: Block, whole: bool) -> None:
+    def _before_block(self, block: Block, whole: bool, inputs: Iterable[Any]) -> None:
         if whole and self.on_block is not None:
-            self.on_block(block)
+            self.on_block(block, inputs)
         self._pipeline.make_progress()
         self._relieve()
 

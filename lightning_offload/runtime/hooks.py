@@ -1,6 +1,6 @@
 """What happens around each call of a block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +12,9 @@ from lightning_offload.runtime import loose
 from lightning_offload.runtime.access import Access
 from lightning_offload.runtime.blocks import Block
 from lightning_offload.runtime.router import Router, Runner
+
+# Hears of a call: (block, whole, inputs).
+BeforeBlock = Callable[[Block, bool, Iterable[Any]], None]
 
 
 class _Interceptor:
@@ -40,7 +43,7 @@ class _Interceptor:
 class Hooks:
     """Intercepts blocks, and also the layers in them: a checkpoint inside a block's forward calls those directly."""
 
-    def __init__(self, router: Router, run: Runner, before_block: Callable[[Block, bool], None]) -> None:
+    def __init__(self, router: Router, run: Runner, before_block: BeforeBlock) -> None:
         self._router, self._run_block, self._before_block = router, run, before_block
         self._interceptors: dict[nn.Module, _Interceptor] = {}
 
@@ -70,7 +73,7 @@ class Hooks:
             for scope in router.scopes:
                 if module in scope.modules and not (called.compiled and not scope.hides_weights):
                     return func(*args, **kwargs)
-        self._before_block(block, whole)
+        self._before_block(block, whole, args or kwargs.values())
         with router.scope(block, called.modules) as scope, ExitStack() as stack:
             plain = called.needs_plain_tensors or block.is_compiled
             if block.device.streams is None:

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_offload.storage.pool import Pool
 from tests import parity
@@ -118,6 +119,31 @@ def test_sums_of_gradients_give_their_room_only_when_empty(every):
         trainer, module = check(partial(Generating, DEPTH, batches=every + 2), placement, run=measured, **flags)
     assert any(module.moved[2:]) == (every == 7) and parity.device_peak(0) <= 1.9 * WEIGHTS
     assert engine_of(trainer).meter.shortcuts["summed_gradient"]
+
+
+@pytest.mark.skipif(parity.ON_CUDA, reason="the budget is smaller than cuBLAS's workspace")
+def test_single_tokens_get_the_room_of_the_logits_and_a_long_pass_gets_it_back():
+    class Language(Generating):
+        def __init__(self):
+            super().__init__(DEPTH)
+            self.data = lambda batches=4: DataLoader(torch.ones(batches, 64, dtype=torch.long))
+
+        def loss(self, batch):
+            hidden = self(batch.unsqueeze(-1) * torch.linspace(0, 1, WIDTH, device=self.device))
+            torch.empty(WEIGHTS // 2, dtype=torch.uint8, device=self.device)  # As logits do.
+            return hidden.square().mean()
+
+        def validation_step(self, batch, index):
+            torch.accelerator.reset_peak_memory_stats(0)  # No plan could foresee the first batch's needs.
+            tokens = [torch.ones(1, WIDTH, device=self.device)]
+            super().validation_step(tokens, index)
+            self.log("val_loss", self.loss(batch))
+            super().validation_step(tokens, index)
+            self.peak = torch.accelerator.max_memory_reserved(0)
+
+    budget = int(1.2 * WEIGHTS)
+    _, module = check(Language, Placement.named("device", max_memory={0: budget}), run=measured, limit_val_batches=1)
+    assert module.moved[-1] < 0.5 * WEIGHTS < module.moved[0] and module.peak <= budget
 
 
 def test_the_next_plan_does_not_count_the_kept_weights():
