@@ -35,7 +35,7 @@ def spend(inventory: Inventory, streamed: Container[str], choice: Choice, room: 
     """Cache the chosen share of the weights, sum that of the gradients, and cache more with what is left."""
     units: dict[object, list[str]] = {}
     for key in inventory.device_order:
-        if key in streamed:  # Those that lie in one extent go together.
+        if key in streamed and key not in inventory.tables:  # Those that lie in one extent go together.
             cost = inventory.costs[key]
             kind = bool(cost.narrow), bool(cost.grad), key in inventory.small
             units.setdefault((tuple(inventory.users[key]), kind), []).append(key)
