@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_offload.bucket import AsyncGradientBucket
 from lightning_offload.compat.torch import at_end_of_backward, internal, plain_torch
+from lightning_offload.distributed.stopping import Stopping
 from lightning_offload.planning import tuning
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access
@@ -47,7 +48,7 @@ class Replicas:
         self._order: dict[Tensor, int] = {}  # In which they became ready on rank 0, the first time.
         self._arrivals: dict[Tensor, None] = {}
         self._batches: dict[Tensor, _Batch] = {}
-        self.bucket = AsyncGradientBucket()
+        self.bucket, self.stopping = AsyncGradientBucket(), Stopping()
         self._ahead: deque[_Batch] = deque()
         self._flying: deque[_Batch] = deque()
 
@@ -132,9 +133,10 @@ class Replicas:
             self._finish()
             # A weight that is shared between reentrant checkpoints gets more gradient after its batch has left.
             # Averaging is linear, so averaging again gives the right sum.
-            late = torch.tensor([batch.late for batch in batches], dtype=torch.int32, device=self._device)
-            dist.all_reduce(late)
-            self._ahead = deque(batch for batch, again in zip(batches, late.tolist(), strict=True) if again)
+            flags = [self.stopping.is_wanted, *(batch.late for batch in batches)]
+            dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32, device=self._device))
+            self.stopping.votes, *late = counts.tolist()
+            self._ahead = deque(batch for batch, again in zip(batches, late, strict=True) if again)
             self._finish()
             if not all(param in self._order for param in params):
                 self._agree_on_order(params)

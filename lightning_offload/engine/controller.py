@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from lightning_offload.planning.optimizers import is_streamed
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.sizes import BudgetError, Place
 from lightning_offload.runtime.batch_size import BatchSize
-from lightning_offload.runtime.budget import BYTES_PER_LOGIT, Budget, Make, Needs, Proportions, Sizes
+from lightning_offload.runtime.budget import BYTES_PER_LOGIT, Budget, Held, Make, Needs, Proportions, Sizes
 from lightning_offload.runtime.placement import Inputs, Progress
 from lightning_offload.runtime.schedule import Schedule
 from lightning_offload.runtime.settings import Settings
@@ -78,6 +78,8 @@ class Controller:
         self._unallocated = 0  # The state that the plan puts in RAM, and the first step has yet to make.
         self._left_by_hooks: Sizes = {}  # As much of that as the base has.
         self._error: BudgetError | None = None  # Met under an earlier plan, and kept until the run may stop.
+        #: Between two steps, turns this rank's error into the one that all ranks raise now.
+        self.agree: Callable[[BudgetError | None], BudgetError | None] = lambda error: error
         self._heap = ExitStack()
         # An earlier run's model lies in reference cycles, and some only come apart in a second pass.
         for _ in range(2):
@@ -152,8 +154,7 @@ class Controller:
             layout, optimizers, training=job.training, cast=cast, compact=compact, on_cpu=not self._indices
         )
         goal = self._goal(layout, costs) if self.executor.placement.uses_guards else None
-        params = (each for each in layout.tensors.values() if isinstance(each, nn.Parameter))
-        self.budget.model = Proportions.of(each for each in params if not nn.parameter.is_lazy(each))
+        self.budget.model = Proportions.of(layout, costs)
 
         def make(budgets: Sizes, overhead: Sizes, activations: Sizes) -> Plan:
             return make_plan(
@@ -236,18 +237,22 @@ class Controller:
             yield
 
     def _review(self, size: BatchSize, may_stop: bool) -> None:
-        assert self.plan is not None
+        assert self.plan is not None and self._job is not None
         schedule, idle = self.schedule, not self.executor.is_intercepting
         looks, earlier = schedule.looks(idle), schedule.size
-        if may_stop and (looks or self._error) and (error := self.overrun()):
+        error = self.overrun() if may_stop and (looks or self._error) else None
+        if may_stop and (error := self.agree(error) if self._job.training else error):
             self._start_over()
             raise error
-        pressed = looks and any(map(self._is_pressed, self.gauges))
+        pressed = [place for place in self.gauges if looks and self._is_pressed(place)]
         unprepared = not earlier.elements and size.elements > 0 and self.budget.is_unprepared(self.plan, size)
         changed = unprepared or self._sign() != self._signature
-        decision = schedule.review(size, changed=changed, pressed=pressed, idle=idle)
+        decision = schedule.review(size, changed=changed, pressed=bool(pressed), idle=idle)
         if decision.measure:
-            self.budget.record(schedule.seen, self._measure(spare=pressed), replace=not pressed)
+            peaks = {place: self._peak(place) for place in self.gauges}
+            self.budget.record(schedule.seen, self._measure(pressed), peaks, replace=not pressed)
+        elif decision.plan and schedule.has_begun and not self.budget.needs and not idle:
+            self.budget.correct(schedule.seen, self._measure())
         if decision.plan:
             self._error = self.overrun()  # The new plan starts with new peaks.
             self.executor.activations.expect(schedule.size.linear_growth(earlier))
@@ -319,7 +324,7 @@ class Controller:
 
     def _measure_base(self, layout: Layout) -> Sizes:
         ours = self._resident(layout)
-        ours.update({index: self.executor.devices[index].staging_bytes for index in self._indices})
+        ours.update({index: self.executor.buffer_bytes(index) for index in self._indices})
         trim_heap()
         self.host_gauge.calibrate()
         self._reset_gauges()
@@ -338,21 +343,25 @@ class Controller:
         assert self.plan is not None
         return self._peak(place) > self.budget.ceiling(place) and not self.budget.is_leanest(self.plan, place)
 
-    def _measure(self, spare: bool = False) -> dict[Place, Needs]:
-        """Explain the peaks under this plan. Add something to `spare`, or a creeping peak costs a plan each step."""
-        assert self.inputs is not None
+    def _measure(self, pressed: Container[Place] = ()) -> dict[Place, Needs]:
+        """Explain the peaks under this plan. Add some where `pressed`, or a creeping peak costs a plan each step."""
+        assert self.inputs is not None and self.plan is not None
         executor, budget = self.executor, self.budget
         executor.quiesce()
         self.host_gauge.calibrate()
         resident = self._resident(self.inputs.layout)
+        # A device's gradients tend to come after its peak, and the plan that follows a guess may hold other things.
+        for key, homes in () if budget.needs else self.plan.homes.items():
+            resident[homes.grad] -= self.inputs.costs[key].grad * isinstance(homes.grad, int)
         activations, needs, policy = executor.activations, {}, self._settings.activations
         for place in self.gauges:
-            explained = (
-                budget.base[place] + resident[place] + executor.working_bytes(place) + activations.kept.peak[place]
+            held = Held(
+                self._peak(place), max(0, resident[place]), executor.working_bytes(place), activations.kept.peak[place]
             )
-            transient = max(0, self._peak(place) - explained) + spare * margin(place, budget.limits[place]) // 4
             needed = activations.needed.peak[place]
             running = needed if policy == "keep" else min(needed, activations.largest[place])
+            transient = budget.transient(self.plan, place, held, running)
+            transient += (place in pressed) * margin(place, budget.limits[place]) // 4
             needs[place] = Needs(transient, running, needed - running if policy == "auto" else 0)
         return needs
 

@@ -147,6 +147,7 @@ class Engine:
         """Make this one of several data-parallel replicas. `device` is where collectives want their tensors."""
         self.replicas = Replicas(self._executor.placement, self._host, device)
         self.replicas.require_same_model(model)
+        self._controller.agree = self.replicas.stopping.agree
         with self._controller.host_gauge.watching():
             self._find_mapped_weights(model)
             self.replicas.broadcast([*model.parameters(), *model.buffers()])

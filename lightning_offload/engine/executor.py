@@ -164,6 +164,10 @@ class Executor:
         costs = {slots[each]: inputs.costs[key] for key, each in inputs.layout.tensors.items() if each in slots}
         self._stepper.shares.follow(costs, working.Pace(plan.lookahead, plan.chunk))
 
+    def buffer_bytes(self, place: Place) -> int:
+        """Count the buffers that stay on an accelerator from step to step."""
+        return self.devices[place].staging_bytes + self._pipeline.device_bytes(self.devices[place])
+
     def working_bytes(self, place: Place) -> int:
         """Count the memory that moving the state has taken in a place."""
         device = self.devices.get(place)
@@ -171,7 +175,7 @@ class Executor:
         groups = [group for block in self._blocks.values() for group in block.fetched if group.device is device]
         gradients = max((group.gradients.largest_bytes for group in groups), default=0)
         if place != "cpu":
-            return self.devices[place].staging_bytes + gradients + self._pipeline.device_bytes(self.devices[place])
+            return self.buffer_bytes(place) + gradients
         return self._host.buffers.nbytes + self.peak_mapped_bytes + gradients + self._stepper.shares.temporaries
 
     @property

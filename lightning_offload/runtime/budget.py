@@ -2,18 +2,20 @@
 
 In each place, budget = base + margin + resident state + working memory + what a batch needs. The base is what the
 process holds apart from the run. A batch needs its saved activations, and `transient` memory: its peak, less all that
-the engine can account for. The needs of the largest batch so far stand for every smaller one, and grow in proportion
-for a larger one. They only ever displace state: where they don't fit, the plan is the leanest, and the batch shows
-whether it runs. So `BudgetError` comes from known sizes, or from a peak that was measured over the budget under the
-leanest plan.
+the plan has counted. The needs of the largest batch so far stand for every smaller one, and grow in proportion for a
+larger one. They only ever displace state: where they don't fit, the plan is the leanest, and the batch shows whether it
+runs. So `BudgetError` comes from known sizes, or from a peak that was measured over the budget under the leanest plan.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import nn
+from torch.nn.parameter import is_lazy
 
+from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.budgets import LogitsRoom, enough_for, logits_room, margin
+from lightning_offload.planning.costs import Cost, looked_up
 from lightning_offload.planning.recipes import is_vocabulary
 from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place
@@ -31,6 +33,12 @@ _IF_ALL_FITS, _OTHERWISE = 0.7, 0.4
 _HEAD = 4
 # A guess at the bytes that one block holds at once: for a token and each unit of width, and for any other element.
 _PER_TOKEN, _PER_ELEMENT = 48, 256
+# The guess counts this many times on a device, where nothing can be evicted in mid-step if it was too low.
+_WITHOUT_EVICTION = 2.0
+# A device's allocator wastes more as more is put there. A plan keeps back this share of what a peak has left.
+_UNTRIED = 1 / 3
+# Activations pass through RAM on their way from a device to the disk. The buffers take this many times a block's.
+_IN_TRANSIT = 1.5
 # The steps in which a budget that works is looked for.
 _STEP = 1.03
 
@@ -50,20 +58,32 @@ class Needs(NamedTuple):
         return Needs(int(transient * most), int(self.running * most), int(self.saved * size.linear_growth(measured)))
 
 
+class Held(NamedTuple):
+    """The bytes that a place was seen to hold under a plan. All but `resident` are peaks, which need not coincide."""
+
+    total: int
+    resident: int
+    working: int
+    kept: int  # Saved activations.
+
+
 class Proportions(NamedTuple):
     """What the weights tell of a batch's needs."""
 
     largest: int = 0  # The bytes of the largest one.
     classes: int = 0  # The most rows among those that are shaped like an output layer.
     width: int = 0  # The longest side of any other matrix.
+    temporary: int = 0  # The bytes of the largest cast or gradient of one that a block computes with.
 
     @classmethod
-    def of(cls, weights: Iterable[Tensor]) -> "Proportions":
-        weights = list(weights)
+    def of(cls, layout: Layout, costs: Mapping[str, Cost]) -> "Proportions":
+        weights = [each for each in layout.tensors.values() if isinstance(each, nn.Parameter) and not is_lazy(each)]
+        computed = (costs[key] for block in layout.blocks for key in set(block.keys) - looked_up(block))
         return cls(
             max((each.numel() * each.element_size() for each in weights), default=0),
             max((len(each) for each in weights if is_vocabulary(each)), default=0),
             max((max(each.shape[is_vocabulary(each) :]) for each in weights if each.ndim == 2), default=0),
+            max((cost.narrow or cost.grad for cost in computed), default=0),
         )
 
 
@@ -74,7 +94,8 @@ class Budget:
         self.needs: dict[Place, Needs] = {}
         self.size = BatchSize()  # Of the batch that `needs` were measured for.
         self.model = Proportions()
-        self._warm_up = 0
+        self._unused: Sizes = {}  # What that batch has left of each device's budget.
+        self._correction, self._warm_up = 1.0, 0
 
     def ceiling(self, place: Place) -> int:
         """Return the level at which we act, a little under the budget."""
@@ -86,14 +107,27 @@ class Budget:
         self.forget()
 
     def forget(self) -> None:
-        self.needs, self.size = {}, BatchSize()
+        self.needs, self.size, self._unused = {}, BatchSize(), {}
+        self._correction = 1.0 if "cpu" in self.computes else _WITHOUT_EVICTION
 
-    def record(self, size: BatchSize, needs: Mapping[Place, Needs], replace: bool) -> None:
+    def correct(self, size: BatchSize, needs: Mapping[Place, Needs]) -> None:
+        """Raise the guess to what batches up to `size` have needed before the first step, which may need more."""
+        seen = max(needs[place].transient + needs[place].running for place in self.computes)
+        self._correction *= max(1, seen / max(1, self.guess(size)))
+
+    def transient(self, plan: Plan, place: Place, held: Held, running: int) -> int:
+        """Return the part of a peak that a plan doesn't count, so that the same plan would now foresee that peak."""
+        counted = min(held.working, plan.working[place]) + min(held.kept, plan.left(place) + running)
+        return max(0, held.total - self.base[place] - held.resident - counted)
+
+    def record(self, size: BatchSize, needs: Mapping[Place, Needs], peaks: Mapping[Place, int], replace: bool) -> None:
         """Take what batches up to `size` have needed. It can only `replace` what is known if none before was larger."""
         joined = size.joined(self.size)
+        unused = {place: self.limits[place] - peak for place, peak in peaks.items() if place != "cpu"}
         if self.needs and not (replace and size == joined):
+            unused = {place: min(each, self._unused[place]) for place, each in unused.items()}
             needs = {place: Needs(*map(max, each, self.needs[place])) for place, each in needs.items()}
-        self.needs, self.size = dict(needs), joined
+        self.needs, self.size, self._unused = dict(needs), joined, unused
 
     def expected(self, size: BatchSize) -> dict[Place, Needs]:
         """Return the needs for batches up to `size`. What a small batch has shown may be too little to scale up."""
@@ -101,33 +135,47 @@ class Budget:
         for place in self.computes if self.needs and size.growth(self.size) > 1 else ():
             scaled = self.needs[place].scaled(size, self.size)
             expected[place] = scaled._replace(transient=max(scaled.transient, self.needs[place].transient + more))
+        if expected and "cpu" not in self.computes:
+            passing = int(_IN_TRANSIT * max(expected[place].running for place in self.computes))
+            expected["cpu"] = expected["cpu"]._replace(transient=max(expected["cpu"].transient, passing))
         return expected
 
     def guess(self, size: BatchSize) -> int:
         """Return what a batch may need where it computes, before any has run."""
         logits = BYTES_PER_LOGIT * self.model.classes * size.tokens  # Only the loss can tell if they run in chunks.
-        return logits + (_PER_TOKEN * self.model.width * size.tokens or _PER_ELEMENT * size.elements)
+        return int(self._correction * (logits + self._guess_for_block(size)))
+
+    def _guess_for_block(self, size: BatchSize) -> int:
+        return _PER_TOKEN * self.model.width * size.tokens or _PER_ELEMENT * size.elements
 
     def is_unprepared(self, plan: Plan, size: BatchSize) -> bool:
         """Tell whether a first plan, made before there was a batch, may leave too little room for this one."""
-        return not self.needs and any(2 * self.guess(size) > self.left(plan, place) for place in self.computes)
+        return not self.needs and any(2 * self.guess(size) > plan.left(place) for place in self.computes)
 
     def plan(self, make: Make, size: BatchSize) -> Plan:
         """Return the plan for batches up to `size`."""
-        fixed = {place: base + margin(place, self.limits[place]) for place, base in self.base.items()}
+        fixed = {place: base + self._margin(place) for place, base in self.base.items()}
         if self.needs:
             needs = self.expected(size)
             overhead = {place: fixed[place] + each.transient + each.running for place, each in needs.items()}
             return self._fit(make, overhead, {place: each.saved for place, each in needs.items()})
         fixed["cpu"] += self._warm_up
         room, guess = {place: max(0, self.limits[place] - fixed[place]) for place in self.computes}, self.guess(size)
-        overhead = fixed | {place: fixed[place] + guess for place in room}
+        overhead = {"cpu": fixed["cpu"] + self._guess_for_block(size)} | {place: fixed[place] + guess for place in room}
         for share in (_IF_ALL_FITS, _OTHERWISE):
             spared = {place: max(int((1 - share) * room[place]), _HEAD * self.model.largest) for place in room}
             plan = self._fit(make, overhead, {place: max(0, each - guess) for place, each in spared.items()})
             if not plan.offloads:
                 break
         return plan
+
+    def _margin(self, place: Place) -> int:
+        least = margin(place, self.limits[place])
+        if place not in self._unused:
+            return least
+        # A small tensor may settle in the segment that is cached for the largest, which then takes a second one.
+        second = self.limits[place] - self.ceiling(place) + self.model.temporary
+        return max(least, second, int(_UNTRIED * self._unused[place]))
 
     def _fit(self, make: Make, overhead: Sizes, wish: Sizes) -> Plan:
         """Cut the overhead down to the base where no plan fits beside it."""
@@ -144,16 +192,13 @@ class Budget:
                     granted[place] -= short
                     continue
                 # Once more, for the message, with all that is known or guessed and the margin of a larger budget.
-                needed = error.smallest - granted[place] + overhead[place] - margin(place, self.limits[place])
+                needed = error.smallest - granted[place] + overhead[place] - self._margin(place)
                 granted[place] += enough_for(place, needed) - error.smallest
                 return make(self.limits, granted, wish)
 
-    def left(self, plan: Plan, place: Place) -> int:
-        return max(0, self.limits[place] - plan.overhead[place] - plan.resident[place] - plan.working[place])
-
     def allowance(self, plan: Plan, size: BatchSize) -> Sizes:
         """Return the bytes that saved activations may take in each place."""
-        left = {place: self.left(plan, place) for place in self.base}
+        left = {place: plan.left(place) for place in self.base}
         if not self.needs:  # Half of the room is for what the model holds without saving it, such as its logits.
             guess = self.guess(size)
             return {place: min(room, (room + guess * (place in self.computes)) // 2) for place, room in left.items()}
@@ -197,6 +242,8 @@ class Budget:
             saved = min(new.allowance(plan, size)[place], needs.running + needs.saved)
             taken = self.base[place] + plan.resident[place] + plan.working[place] + max(saved, needs.running)
             taken += needs.transient + max(0, new.logits_room(plan, False).taken_by(logits) - chunk)
+            if place != "cpu":
+                taken += int(_UNTRIED * max(0, taken - peak))
             if taken <= new.ceiling(place):
                 break
             limit = int(limit * _STEP) + 1

@@ -23,8 +23,8 @@ from tests.parity import Placement, engine_of
 
 # On the simulator the model is this much narrower, and each byte counts as the second many, to stand for gigabytes.
 _SHRINK, _SCALE = 4, 512
-# What the first step adds to the process whatever the model, with the margin.
-_FLOOR = tuning.HOST_MARGIN + tuning.WARM_UP
+# About what the first step adds to the process whatever the model.
+_FLOOR = tuning.WARM_UP
 
 
 class Try(NamedTuple):

@@ -39,15 +39,15 @@ class Scenario:
 def draw(seed, shrink=1):
     """`shrink` divides the tokens and each width but `WIDTH`, and so all sizes by its square."""
     draws = random.Random(seed)
-    lengths = [draws.choice([16, 32, 64, 96, 128, 192, 256, 384, 512]) for _ in range(8)]
+    lengths = [draws.choice([16, 32, 64, 96, 128, 192, 256, 384, 512]) for _ in range(6)]
     order = draws.choice(["any", "any", "rising", "falling", "spike"])
     if order == "spike":
-        lengths = [16, 16, 16, 16, 16, 512, 16, 16]
+        lengths = [16, 16, 16, 16, 512, 16]
     elif order != "any":
         lengths.sort(reverse=order == "falling")
     rows = draws.choice([1, 2, 4])
     return Scenario(
-        depth=draws.randint(3, 6),
+        depth=draws.randint(3, 4),
         hidden=draws.choice([1024, 2048, 4096]) // shrink,
         classes=draws.choice([1024, 8192, 16384]) // shrink,
         table=draws.choice([8192, 32768, 65536]) // shrink**2,

@@ -98,11 +98,18 @@ class ScheduleFree(Regressor):
         return optimizer
 
 
-class Flat(ScheduleFree):
-    """L-BFGS keeps all gradients in one vector, and several more like it."""
+class Tagged(torch.nn.Parameter):
+    pass
+
+
+class Subclassed(ScheduleFree):
+    def configure_model(self):
+        self.net = big()
+        for param in self.parameters():
+            param.__class__ = Tagged
 
     def make(self, params):
-        return torch.optim.LBFGS(params, max_iter=1, history_size=1)
+        return torch.optim.SGD(params, lr=0.1, momentum=0.9)
 
 
 def _within_the_budget(make):
@@ -116,7 +123,7 @@ def _within_the_budget(make):
         assert all(torch.equal(module.copies[2][name], each) for name, each in module.net.state_dict().items())
 
 
-@pytest.mark.parametrize("make", [Copying, ScheduleFree])
+@pytest.mark.parametrize("make", [Copying, ScheduleFree, Subclassed])
 def test_the_budget_holds(make):
     if make is ScheduleFree:
         pytest.importorskip("schedulefree")

@@ -12,7 +12,7 @@ from lightning_offload.planning.costs import count_costs
 from lightning_offload.planning.placement import make_plan
 from lightning_offload.planning.sizes import MIB, BudgetError
 from lightning_offload.runtime.batch_size import BatchSize
-from lightning_offload.runtime.budget import Budget, Needs, Proportions
+from lightning_offload.runtime.budget import Budget, Held, Needs, Proportions
 
 WEIGHT, BASE = 16 * MIB, 300 * MIB
 MODEL = nn.Sequential(*(nn.Linear(2048, 2048, bias=False, device="meta") for _ in range(8)))
@@ -44,7 +44,7 @@ def plan(budget, size=1):
 
 def measure(budget, size, rates, replace=True):
     needs = dict.fromkeys(budget.limits, Needs(0, 0, 0)) | {budget.computes[0]: Needs(*(size * x for x in rates))}
-    budget.record(BatchSize(size), needs, replace)
+    budget.record(BatchSize(size), needs, {}, replace)
 
 
 def in_mib(*sizes):
@@ -125,20 +125,49 @@ def test_the_first_plan_leaves_room_for_what_is_not_measured_yet():
 )
 def test_only_a_batch_as_large_as_any_can_lower_the_needs(size, replace, expected):
     budget = started(1000 * MIB)
-    budget.record(BatchSize(8), {"cpu": Needs(5, 5, 5)}, True)
-    budget.record(BatchSize(size), {"cpu": Needs(1, 9, 1)}, replace)
+    budget.record(BatchSize(8), {"cpu": Needs(5, 5, 5)}, {}, True)
+    budget.record(BatchSize(size), {"cpu": Needs(1, 9, 1)}, {}, replace)
     assert budget.expected(BatchSize(1)) == {"cpu": expected}
 
 
-def test_needs_grow_with_the_batch_only_where_it_computes():
+def test_needs_grow_where_the_batch_computes_and_ram_has_room_for_a_blocks_activations_to_pass():
     budget = started(1000 * MIB, 0)
-    budget.record(BatchSize(2), {0: in_mib(1, 2, 3), "cpu": in_mib(1, 2, 3)}, True)
-    assert budget.expected(BatchSize(6)) == {0: in_mib(12, 6, 9), "cpu": in_mib(1, 2, 3)}
+    budget.record(BatchSize(2), {0: in_mib(1, 2, 3), "cpu": in_mib(4, 2, 3)}, {}, True)
+    assert budget.expected(BatchSize(2)) == {0: in_mib(1, 2, 3), "cpu": in_mib(4, 2, 3)}
+    assert budget.expected(BatchSize(8)) == {0: in_mib(16, 8, 12), "cpu": in_mib(12, 2, 3)}
+
+
+@quick
+@given(places, limits, per_element, st.integers(1, 60), st.floats(0, 2), st.floats(0, 1.5))
+def test_plans_settle_under_the_budget_whatever_they_fail_to_count(place, limit, rates, size, working, waste):
+    """The engine takes a multiple of the `working` memory that it should, and a device wastes some of what it holds."""
+    budget, (transient, running, saved) = started(limit, place), (size * rate for rate in rates)
+    made, peaks = plan(budget, size), []
+    for _ in range(4):
+        kept = running + min(saved, made.left(place))
+        parts = (made.resident[place], int(working * made.working[place]), kept)
+        held = Held(BASE + transient + sum(parts) + int(waste * (place != "cpu") * (parts[0] + kept) / 3), *parts)
+        peaks.append((held.total, budget.is_leanest(made, place)))
+        needs = dict.fromkeys(budget.limits, Needs(0, 0, 0))
+        needs[place] = Needs(budget.transient(made, place, held, running), running, saved)
+        budget.record(BatchSize(size), needs, {place: held.total}, replace=held.total <= budget.ceiling(place))
+        made = plan(budget, size)
+    assert peaks[-1][0] <= limit or peaks[-1][1]
+
+
+def test_a_device_is_given_only_part_of_the_room_that_a_peak_has_left():
+    def spared(peak, temporary=0):
+        budget = started(2000 * MIB, 0)
+        budget.model = Proportions(temporary=temporary * MIB)
+        budget.record(BatchSize(1), dict.fromkeys(budget.limits, Needs(0, 0, 0)), {0: peak * MIB}, True)
+        return round((plan(budget).overhead[0] - BASE) / MIB)
+
+    assert [spared(800), spared(1900), spared(1900, temporary=200)] == [400, 160, 307]
 
 
 def test_needs_that_a_small_batch_has_hidden_grow_by_the_guess():
     budget = started(1000 * MIB)
-    budget.record(BatchSize(2), {"cpu": Needs(0, 0, 0)}, True)
+    budget.record(BatchSize(2), {"cpu": Needs(0, 0, 0)}, {}, True)
     assert budget.expected(BatchSize(6))["cpu"].transient == budget.guess(BatchSize(4)) > 0
 
 
@@ -153,7 +182,7 @@ def test_a_longer_sequence_is_allowed_its_square_in_what_cannot_give_way():
         return BatchSize.of(torch.empty(shape, dtype=torch.long))
 
     budget = started(1000 * MIB)
-    budget.record(shaped(4, 8), {"cpu": in_mib(10, 2, 3)}, True)
+    budget.record(shaped(4, 8), {"cpu": in_mib(10, 2, 3)}, {}, True)
     grown = [budget.expected(shaped(*shape))["cpu"] for shape in ((8, 8), (4, 16), (1, 32), (8, 4))]
     assert grown == [in_mib(20, 4, 6), in_mib(40, 8, 6), in_mib(40, 8, 3), in_mib(10, 2, 3)]
 
@@ -176,7 +205,7 @@ def test_the_budget_named_for_a_peak_holds_that_batch_under_the_first_guess_and_
 
 def test_a_large_first_batch_gets_a_leaner_first_plan():
     budget, small, large = started(1500 * MIB), BatchSize(10, 0, 10), BatchSize(8000, 0, 8000)
-    budget.model = Proportions.of(MODEL.parameters())
+    budget.model = Proportions.of(LAYOUT, COSTS)
     first = budget.plan(make, BatchSize())
     assert [budget.is_unprepared(first, size) for size in (small, large)] == [False, True]
     assert budget.plan(make, large).resident["cpu"] < first.resident["cpu"] == budget.plan(make, small).resident["cpu"]

@@ -1,5 +1,6 @@
 """When to measure and to plan, over sequences of batches, with no model running."""
 
+from collections import UserDict
 from dataclasses import dataclass
 
 import pytest
@@ -85,6 +86,7 @@ def test_a_batch_is_measured_whatever_holds_it():
             self.ids = ids
 
     ids = torch.zeros(2, 5, dtype=torch.long)
-    for batch in (ids, [ids], {"a": (ids, "text")}, Fields(ids), Attributes(ids)):
+    # A tokenizer's BatchEncoding is a UserDict.
+    for batch in (ids, [ids], {"a": (ids, "text")}, UserDict(a=ids), Fields(ids), Attributes(ids)):
         assert BatchSize.of((batch,)) == (10, 50, 10)
     assert BatchSize.of([ids, torch.zeros(2, 3, 4)]) == (34, 122, 10)

@@ -134,9 +134,9 @@ class Run:
             return stock(*args, **kwargs)
 
     def _with_checkpoint(self, error: BudgetError) -> BudgetError:
-        """The error comes between two batches, so no training need be lost. Other ranks would not join a save."""
+        """The error comes between two steps, and on every rank, so no training need be lost."""
         trainer, folder = self._trainer, getattr(self._trainer.checkpoint_callback, "dirpath", None)
-        if folder is None or not trainer.global_step or trainer.world_size > 1:
+        if folder is None or not trainer.global_step:
             return error
         trainer.save_checkpoint(path := os.path.join(folder, f"over-budget-step={trainer.global_step}.ckpt"))
         return BudgetError(f"{error} Resume with ckpt_path={path!r}.", error.place, error.smallest)
