@@ -123,7 +123,7 @@ class Budget:
     def record(self, size: BatchSize, needs: Mapping[Place, Needs], peaks: Mapping[Place, int], replace: bool) -> None:
         """Take what batches up to `size` have needed. It can only `replace` what is known if none before was larger."""
         joined = size.joined(self.size)
-        unused = {place: self.limits[place] - peak for place, peak in peaks.items() if place != "cpu"}
+        unused: Sizes = {place: self.limits[place] - peak for place, peak in peaks.items() if place != "cpu"}
         if self.needs and not (replace and size == joined):
             unused = {place: min(each, self._unused[place]) for place, each in unused.items()}
             needs = {place: Needs(*map(max, each, self.needs[place])) for place, each in needs.items()}
@@ -161,7 +161,7 @@ class Budget:
             return self._fit(make, overhead, {place: each.saved for place, each in needs.items()})
         fixed["cpu"] += self._warm_up
         room, guess = {place: max(0, self.limits[place] - fixed[place]) for place in self.computes}, self.guess(size)
-        overhead = {"cpu": fixed["cpu"] + self._guess_for_block(size)} | {place: fixed[place] + guess for place in room}
+        overhead = {place: fixed[place] + (guess if place in room else self._guess_for_block(size)) for place in fixed}
         for share in (_IF_ALL_FITS, _OTHERWISE):
             spared = {place: max(int((1 - share) * room[place]), _HEAD * self.model.largest) for place in room}
             plan = self._fit(make, overhead, {place: max(0, each - guess) for place, each in spared.items()})
