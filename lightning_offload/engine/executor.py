@@ -267,6 +267,7 @@ class Executor:
             yield
         finally:
             self._router.in_batch = was
+            self._router.aliased = self._router.aliased if was else {}
             self._router.end_loan()
 
     @contextmanager
@@ -278,6 +279,7 @@ class Executor:
         for device, prefetcher in self._prefetchers.items():
             device.is_last_backward = self._backwards[-1] >= self.backwards_per_step
             device.may_keep_part = prefetcher.lookahead > 0
+            prefetcher.release_all_shared()  # An earlier backward of the same graph may have left them.
         try:
             with self._running():
                 yield
@@ -361,7 +363,7 @@ class Executor:
             prefetcher.forget()
             device.close()
         self._blocks, self._router.blocks, self.gradient_math.slots, self._tensors = {}, {}, {}, []
-        self._borrowed = set()
+        self._borrowed, self._router.aliased = set(), {}
 
 
 def _staged(nbytes: int) -> int:

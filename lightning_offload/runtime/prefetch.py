@@ -36,6 +36,10 @@ class Prefetcher:
             self._device.passes += 1
             self._order = self._orders[training]
             self._order.restart()
+        self.release_all_shared()
+
+    def release_all_shared(self) -> None:
+        with self._device.lock, plain_torch():
             for block in self._held:
                 self.release_shared(block)
 
@@ -51,7 +55,7 @@ class Prefetcher:
             self.current, self.first_seen[block] = block, None
             if block.has_loose:
                 block.loose_pages.fetch(block.loose())
-            for group in block.fetched:
+            for group in filter(self._may_be_early, block.fetched):
                 self.load(group)
             for distance, following in enumerate(ahead, 1):
                 self._prefetch(following, uploads=distance <= self.lookahead)
@@ -69,11 +73,14 @@ class Prefetcher:
         if block.has_loose:
             block.loose_pages.fetch(block.loose())
         for group in block.fetched:
-            # A copy that is made early is right only if no write can get past the guards. Pages are never stale.
-            if group.pending_update is None and (self._device.streams is None or group.is_exclusive()):
+            if group.pending_update is None and self._may_be_early(group):
                 group.weights.fetch()
                 if uploads:
                     group.weights.upload(needed=False)
+
+    def _may_be_early(self, group: ParamGroup) -> bool:
+        """A copy before its first use is right only if no write can get past the guards. Pages are never stale."""
+        return self._device.streams is None or group.is_exclusive()
 
     def release_shared(self, block: Block) -> None:
         """Drop the copies of weights that somebody could change unnoticed."""

@@ -68,7 +68,7 @@ class Router:
         self.blocks: dict[ParamGroup, Block] = {}  # The first that uses each group.
         self.in_batch = self.prefers_host = False
         self.loan: Scope | None = None  # For custom code that was given a weight outside its block.
-        self.aliased: dict[int, Slot] = {}  # By storage: weights with an alias, while they have a stand-in.
+        self.aliased: dict[int, Slot] = {}  # By storage: weights with an alias that were copied in this pass.
 
     @property
     def scopes(self) -> list[Scope]:
@@ -199,10 +199,6 @@ class Router:
         linked = linked or torch.is_grad_enabled()
         if (use := scope.uses.get(slot)) is None:
             use = scope.uses[slot] = Use.begin(self.origin(slot, None), linked)
-            if not slot.group.is_exclusive():
-                with compat.internal():
-                    self.aliased[key := compat.storage_id(slot.param)] = slot
-                scope.cleanups.append(lambda: self.aliased.pop(key, None))
         elif linked:
             with compat.internal():
                 relink = use.tensor.grad_fn is None and slot.param.requires_grad
@@ -210,8 +206,12 @@ class Router:
                 use.link()
         return use
 
+    def watch_aliases(self, group: ParamGroup) -> None:
+        with compat.internal():
+            self.aliased |= {compat.storage_id(slot.param): slot for slot in group.slots}
+
     def before_alias_use(self, tensors: Iterator[Tensor]) -> None:
-        """A forward that writes through an alias of its weight must go on with the new values."""
+        """A pass that writes through an alias of its weight must go on with the new values."""
         with compat.internal():
             slots = [self.aliased.get(compat.storage_id(each)) for each in tensors if _is_alias(each)]
         for slot in filter(None, slots):

@@ -47,6 +47,8 @@ class Origin(NamedTuple):
             if weights.form is not dtype and weights.form is not group.dtype:
                 weights.expect_wide()
                 prefetcher.load(group)
+            if block.device.streams is not None and not group.is_exclusive():
+                group.router.watch_aliases(group)
             if dtype is None or dtype is weights.form:
                 storage = weights.on_device(slot.index)
             elif (slot.index, dtype) in weights.casts:

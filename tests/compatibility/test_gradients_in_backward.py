@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.compatibility.support import cases, regressor, snapshot
-from tests.models import Regressor, loader, stack
+from tests.compatibility.support import cases, on, regressor, snapshot
+from tests.models import WIDTH, Regressor, loader, stack
 from tests.parity import Placement, check
 
 # Large enough that a gradient is worth holding, and run for long enough that the plan has settled.
@@ -141,3 +141,29 @@ class HookedLate(Regressor):
 @pytest.mark.parametrize("base", [ClipsInBackward, BackwardInHalves, BackwardInTheStep, KeepsTheTensor, HookedLate])
 def test_modules_that_take_part_in_backward(placement, base):
     check(regressor(base=base, **WIDE), placement, accumulate_grad_batches=2, limit_val_batches=0)
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_a_write_through_an_alias_is_seen_in_the_middle_of_its_block(placement, when):
+    class Editing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.aliases = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), []
+
+        def forward(self, x):
+            if when == "forward":
+                self.edit()
+            hidden = self.first(x)
+            if when == "backward":
+                hidden.register_hook(self.edit)
+            return self.second(hidden)
+
+        def edit(self, *_):
+            self.aliases[0].mul_(0.9)
+
+    def keep(trainer, module):
+        for block in module.net:
+            block.aliases.append(block.first.weight.data)
+
+    make = partial(Regressor, lambda: nn.Sequential(Editing(), Editing()))
+    check(make, placement, callbacks=lambda: [on(on_train_start=keep)], limit_val_batches=0)

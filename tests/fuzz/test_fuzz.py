@@ -54,6 +54,12 @@ FOUND = {
         ("write", "weight", "kept", "on_before_optimizer_step", 3),
         home="cpu",
     ),
+    "a_write_through_an_alias_between_two_backwards": on_a_device(
+        (Layer(),),
+        ("keep", "weight", "address", "on_train_batch_end", 0),
+        ("write", "weight", "kept", "on_after_backward", 2),
+        loop="retained_graph",
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),

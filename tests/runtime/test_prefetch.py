@@ -116,8 +116,9 @@ def test_weights_with_an_alias_are_not_copied_early():
     with prefetching(True, 1) as (blocks, prefetcher):
         alias = blocks[1].module.weight.data
         assert visit(prefetcher, blocks, [0]) == ["U-r--"]
+        assert visit(prefetcher, blocks, [1]) == ["--Ur-"]
         alias.fill_(7)
-        prefetcher.visit(blocks[1])
+        prefetcher.load(blocks[1].groups[0])
         assert on_device(blocks[1]) == [7]
 
 
