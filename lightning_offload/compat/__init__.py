@@ -1,1 +1,1 @@
-"""The private names of torch and of Lightning that the package uses, so that an upgrade is checked in one place."""
+"""The private names of other libraries that the package uses, so that an upgrade is checked in one place."""

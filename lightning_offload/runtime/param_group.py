@@ -36,7 +36,7 @@ class Dependent(Protocol):
 
 
 class Router(Protocol):
-    """Decides which calls run on a copy of a weight: see `StandIns`."""
+    """Decides which calls run on a copy of a weight: see `runtime/router.py`."""
 
     def redirect(self, name: str, func: Any, args: Any, kwargs: Any, guarded: Guarded) -> Any: ...
     def lend(self, slot: "Slot") -> bool: ...

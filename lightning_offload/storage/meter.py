@@ -33,9 +33,11 @@ class Meter:
             with labelled(total):
                 yield
         finally:
+            # The engine's own threads run beside training, so their time is no part of a step's.
             if not threading.current_thread().name.startswith("offload-"):
                 setattr(self, total, getattr(self, total) + time.perf_counter() - start)
 
 
 def labelled(name: str) -> AbstractContextManager[None]:
+    """Return a context that shows in profiler traces under this name."""
     return profiler_range(f"offload::{name}")

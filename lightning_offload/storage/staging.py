@@ -67,6 +67,7 @@ class StagingBuffer:
         return Lease(self._allocate(nbytes), None, nbytes, [self._streams.now()])
 
     def retire(self, lease: Lease) -> None:
+        """End a lease from `own`. The allocator may give its memory to the next kernel, which has to wait for it."""
         self._before_reuse_by_kernels(lease.after)
 
     def give_back(self, lease: Lease) -> None:
@@ -87,6 +88,7 @@ class StagingBuffer:
             self._streams.kernels_wait(event)
 
     def _reclaim(self) -> None:
+        """Free the leases that were given back, once no tensor lies on them any more."""
         for lease in [each for each in self._lent if each.returned and not storage_users(each.storage)]:
             self._lent.remove(lease)
             if lease.start is None:
@@ -95,6 +97,7 @@ class StagingBuffer:
                 self._recent.append((lease.start, lease.stop, [*lease.after, self._streams.now()]))
 
     def _last_users(self, start: int, stop: int) -> list[torch.Event]:
+        """Return the events that follow the last uses of a range, which the next holder takes over from `_recent`."""
         users, rest = [], []
         for low, high, events in self._recent:
             if low < stop and start < high:

@@ -63,6 +63,7 @@ class CopyStreams:
         torch.accelerator.current_stream(self.device.index).wait_event(event)
 
     def host_waits(self, event: torch.Event) -> None:
+        """Block this thread until the event is done."""
         if not event.query():
             with self._meter.timing("link_stall"):
                 event.synchronize()

@@ -26,7 +26,7 @@ def operands(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def leaves(tensor: Tensor) -> list[Tensor]:
-    """Return the tensors that hold the bytes: itself, or the inner ones of a wrapper such as a quantised weight."""
+    """Return the tensors that hold the bytes: itself, or the inner ones of a wrapper such as a quantized weight."""
     if is_wrapper(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [leaf for part in inner if isinstance(part, Tensor) for leaf in leaves(part)]
@@ -43,10 +43,12 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def has_own_kernels(tensor: Tensor) -> bool:
+    """Tell whether the tensor's class has a `__torch_dispatch__`, as a quantized weight's has."""
     return tensor.__class__.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def is_aliased(tensor: Tensor) -> bool:
+    """Tell whether another tensor, such as a view or `.data`, lies on the same storage."""
     return storage_users(tensor.untyped_storage()) > 1
 
 
@@ -96,6 +98,7 @@ def storage_over(buffer: Any) -> UntypedStorage:
 
 
 def flat_over(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """View a whole storage as a 1-d tensor."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 

@@ -17,6 +17,7 @@ def arithmetic_thread(device: torch.device, local_ranks: int) -> ThreadPoolExecu
 
 
 def _prepare(device: torch.device, count: int) -> None:
+    """Run on the new thread, before its first job."""
     torch.accelerator.set_device_index(device)  # An optimizer asks for the current stream, which would wake device 0.
     default = torch.get_num_threads()
     torch.set_num_threads(count)

@@ -16,6 +16,8 @@ _SETTLING_STEPS = 6
 
 
 class Announcer:
+    """Decides which of a run's plans are worth a line. Call `planned` for each plan, and `stepped` after each step."""
+
     def __init__(self, training: bool) -> None:
         self._training = training
         self._told: Plan | None = None

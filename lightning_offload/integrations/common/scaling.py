@@ -14,6 +14,7 @@ from lightning_offload.shadow import shadow
 
 
 def unscaling_through(gradients: GradientMath, plugin: Precision) -> AbstractContextManager[None]:
+    """Return a context in which the plugin's scaler, if it is torch's own, unscales through `gradients`."""
     scaler = getattr(plugin, "scaler", None)
 
     def unscale(optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> dict[Any, Tensor]:

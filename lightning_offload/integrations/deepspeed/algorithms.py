@@ -19,6 +19,8 @@ _ROUNDS = 5
 
 
 class _Base(Optimizer):
+    """An optimizer that checks its settings, and calls `_update` for each parameter that has a gradient."""
+
     def add_param_group(self, group: Group) -> None:
         super().add_param_group(group)
         for key in ("lr", "eps", "weight_decay"):

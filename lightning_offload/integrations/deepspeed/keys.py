@@ -166,6 +166,7 @@ class Findings:
 
 
 def ignored(path: str, reason: str) -> str:
+    """Return the sentence that warns of a key without effect."""
     return f"{path!r} is ignored. {reason}"
 
 
@@ -179,6 +180,7 @@ def check_keys(config: Mapping[str, Any]) -> tuple[dict[str, Any], Findings]:
 
 
 def _sift(section: Mapping[str, Any], known: Mapping[str, Any], prefix: str, findings: Findings) -> dict[str, Any]:
+    """Return the keys of one section that an engine reads, and add to `findings` what there is to say of each key."""
     kept = {}
     for key, value in section.items():
         path, use = prefix + key, known.get(key)

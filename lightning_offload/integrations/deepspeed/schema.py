@@ -130,6 +130,8 @@ class Component(Section):
 
 
 class Config(Section):
+    """A whole config."""
+
     train_batch_size: PositiveInt | None = None
     train_micro_batch_size_per_gpu: PositiveInt | None = None
     gradient_accumulation_steps: PositiveInt | None = None

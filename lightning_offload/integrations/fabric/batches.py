@@ -45,6 +45,7 @@ class Batches:
         return False
 
     def note_outputs(self, tensors: Iterable[Tensor]) -> None:
+        """Follow the graph behind the outputs of one forward, until it is freed or nothing refers to it."""
         graph = _Graph()
         with compat.internal():
             for tensor in tensors:

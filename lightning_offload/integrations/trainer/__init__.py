@@ -1,1 +1,1 @@
-"""The Lightning side: strategies, precision, callbacks and checkpoint I/O."""
+"""Offloading under Lightning's Trainer: the strategy, the callbacks and the precision plugins."""

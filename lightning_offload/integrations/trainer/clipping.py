@@ -17,6 +17,8 @@ _METHODS = ("clip_grad_by_norm", "clip_grad_by_value")
 
 
 class ClipsThroughEngine(Precision):
+    """Clips as `Precision` does, but asks `gradients` in place of reading each `.grad`."""
+
     #: The only way to the gradients. During a run the engine puts its own here.
     gradients = GradientMath()
 
@@ -52,7 +54,10 @@ def with_clipping_through_engine(plugin: Precision) -> Precision:
 
 @contextmanager
 def using(gradients: GradientMath, plugin: Precision) -> Iterator[None]:
-    """A plugin of the user's own class, or that of the callback's Trainer, is patched where it has kept the default."""
+    """Have `plugin` clip and unscale through `gradients` for a while.
+
+    A plugin of the user's own class, or that of the callback's Trainer, is patched only where it has kept the default.
+    """
     with ExitStack() as stack:
         stack.enter_context(shadow(plugin, "gradients", gradients))
         for name in _METHODS:

@@ -50,6 +50,7 @@ class GradientFlush(EitherCallback):
 
 
 def flush(bucket: AsyncGradientBucket, module: LightningModule) -> None:
+    """Add all that is pending in the bucket to the `.grad` of the module's parameters."""
     if len(bucket):
         # An optimizer may also train tensors that the module has not registered.
         groups = (group["params"] for optimizer in module.trainer.optimizers for group in optimizer.param_groups)

@@ -13,6 +13,7 @@ _OWNERS = ("[Callback]", "[LightningModule]", "[LightningDataModule]")
 
 
 def around_hooks(trainer: Trainer, context: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+    """Return a context in which each hook of the module, the callbacks and the data module runs under `context()`."""
     profiler = trainer.profiler  # type: ignore[attr-defined]
     stock = profiler.profile
 
