@@ -1,6 +1,7 @@
 """Fine-tune every weight of a pretrained language model in less memory than the stock Trainer needs."""
 
 import argparse
+import logging
 import re
 import subprocess
 import sys
@@ -86,8 +87,17 @@ def main(args: argparse.Namespace) -> None:
     print(f"Stock Lightning loads {args.output} in a process of its own: perplexity {check.stdout.split()[-1]}.")
 
 
+def hide_notices() -> None:
+    """Leave out what other libraries say on every run, about nothing that you could change here."""
+    warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|not supported by the model summary)")
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(lambda record: "Tip:" not in str(record.msg))
+    # transformers imports torchao if that is installed, which misses its CUDA kernels and uses deprecated calls.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", ".*does not have many workers")
+    hide_notices()
     try:
         main(arguments())
     except (OSError, ValueError) as error:

@@ -41,7 +41,9 @@ runpy.run_path("examples/finetune.py", run_name="__main__")
 runpy.run_path("examples/callback_only.py", run_name="__main__")
 """
     output = python("-c", script, PATH=str(tmp_path / "empty"), PYTHONPATH=str(tmp_path / "site"))
-    assert "Stock Lightning loads" in output
+    first_command, found, _ = output.partition("Stock Lightning loads")
+    assert found and first_command.count("Offloading plan") == 1
+    assert "Tip:" not in first_command and "site-packages" not in first_command, first_command
     assert "Moved per step: disk read" in output
 
 
