@@ -21,6 +21,8 @@ from lightning_offload.storage.streams import Copy
 from lightning_offload.storage.tensors import flat
 
 Edit = Callable[[Tensor], object]
+# BLAS may add a dot product up in a few float32 registers, which over millions of elements lose the small terms.
+_LONGEST_DOT = 1 << 18
 
 
 @dataclass(eq=False)
@@ -285,7 +287,11 @@ def host_norm(values: Tensor, dtype: torch.dtype, scratch: Callable[[int, torch.
 
 
 def _square(piece: Tensor) -> Tensor:
-    return torch.dot(piece, piece) if piece.itemsize > 2 else torch.linalg.vector_norm(piece, dtype=torch.float32) ** 2
+    if piece.itemsize <= 2:
+        return torch.linalg.vector_norm(piece, dtype=torch.float32) ** 2
+    if len(piece) <= _LONGEST_DOT:
+        return torch.dot(piece, piece)
+    return torch.stack([torch.dot(part, part) for part in piece.split(_LONGEST_DOT)]).sum()
 
 
 def _root(squares: list[Tensor], dtype: torch.dtype) -> Tensor:
