@@ -1,4 +1,5 @@
 import ast
+import gc
 import logging
 import os
 import re
@@ -26,7 +27,7 @@ HAS_DEVICES = pytest.StashKey[bool]()
 
 # The quick tier is every test that none of these rules leaves out, with a sample of its cases. They go by what a test
 # uses, so a new or moved file needs no entry. `pytest.mark.slow` leaves out any other.
-QUICK_CASES = 3
+QUICK_CASES = int(os.environ.get("OFFLOAD_TEST_CASES", "1"))
 SLOW_FOLDERS = {"sim", "faults", "fuzz", "distributed", "interfaces"}
 SLOW_IMPORTS = re.compile(r"^(import|from) .*\b(transformers|diffusers|peft|torchao|architectures|benchmarks)\b", re.M)
 SLOW_CODE = re.compile(r"subprocess|multiprocessing|children\.|spawn|Tuner|(launch|python|compile)\(|importorskip")
@@ -100,6 +101,12 @@ def pytest_collection_modifyitems(items):
         # By a hash, since the first cases of a product of parameters all share one of them.
         for item in sorted(each, key=lambda item: zlib.crc32(item.name.encode()))[:QUICK_CASES]:
             item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    """Spare each later collection of garbage the walk over all that was imported, which takes most of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
