@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -65,6 +66,23 @@ def measured(name: str, args: argparse.Namespace) -> dict[str, object]:
     }
 
 
+def _one_pass(weights: torch.Tensor, grad: torch.Tensor, *moments: torch.Tensor) -> None:
+    """Move the bytes that a fused kernel moves. The clock needs no values."""
+    weights.add_(grad, alpha=0)
+    for moment in moments:
+        getattr(moment, "codes", moment).view(torch.uint8).add_(0)
+
+
+# On a GPU each of these is one kernel. The simulator would run and time the dozens that their portable code launches.
+_FUSED = {
+    "torchao": ("torchao.optim.adam.single_param_adam", lambda p, grad, step, m, v, *_: _one_pass(p, grad, m, v)),
+    "bnb": (
+        "bitsandbytes.functional.optimizer_update_8bit_blockwise",
+        lambda name, grad, p, m, v, *_, **__: _one_pass(p, grad, m, v),
+    ),
+}
+
+
 def modelled(name: str, args: argparse.Namespace) -> dict[str, object]:
     from benchmarks import workloads
     from benchmarks.modelled.cases import CASES, MACHINES
@@ -72,8 +90,9 @@ def modelled(name: str, args: argparse.Namespace) -> dict[str, object]:
 
     machine, case = MACHINES[args.machine], CASES[args.case]
     importlib.import_module(CLASSES[name].rpartition(".")[0])
-    # The compiler has no kernels for the simulator, so torchao's step counts as the many that it would fuse.
+    fused = _FUSED.get(name.partition("-")[0])
     with (
+        mock.patch(*fused) if fused else nullcontext(),
         mock.patch.object(workloads, "make_optimizer", lambda job, params, fused: build(name, list(params))),
         torch.compiler.set_stance("force_eager"),
     ):
