@@ -133,17 +133,12 @@ class Problem:
     def ram_without_disk(self) -> int | None:
         """Return a RAM budget under which the disk isn't used, or None if the map sends state there."""
         budgets: Sizes = {place: size for place, size in self.budgets.items() if place != "disk"}
-        plan = replace(self, budgets=budgets | {"cpu": AMPLE}).fit().plan
-        if plan.resident["disk"]:
+        # Without a goal there are no copies, and no activations are offloaded by choice. RAM can do without both.
+        plain = replace(self, goal=None, budgets=budgets | {"cpu": AMPLE}).fit()
+        if plain.plan.resident["disk"]:
             return None
-        # Activations that a device offloads by choice can do without RAM. Less of it may change the other choices.
-        ram = (
-            self.base["cpu"]
-            + plan.resident["cpu"]
-            + plan.working["cpu"]
-            + plan.activations["cpu"] * (not plan.offloaded)
-        )
-        for _ in range(_ROUNDS):
+        ram = self.base["cpu"] + sum(getattr(plain.plan, use)["cpu"] for use in ("resident", "working", "activations"))
+        for _ in range(_ROUNDS):  # The cost model may yet prefer the disk.
             fitted = replace(self, budgets=budgets | {"cpu": enough_for("cpu", ram)}).fit()
             ram += (on_disk := fitted.plan.resident["disk"] + fitted.to_disk)
             if not on_disk:
