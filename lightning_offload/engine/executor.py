@@ -279,7 +279,6 @@ class Executor:
         for device, prefetcher in self._prefetchers.items():
             device.is_last_backward = self._backwards[-1] >= self.backwards_per_step
             device.may_keep_part = prefetcher.lookahead > 0
-            prefetcher.release_all_shared()  # An earlier backward of the same graph may have left them.
         try:
             with self._running():
                 yield

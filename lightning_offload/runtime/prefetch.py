@@ -7,7 +7,6 @@ from lightning_offload.runtime.blocks import Block
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.order import CallOrder
 from lightning_offload.runtime.param_group import ParamGroup
-from lightning_offload.runtime.weights import Fetch
 
 
 class Prefetcher:
@@ -36,12 +35,6 @@ class Prefetcher:
             self._device.passes += 1
             self._order = self._orders[training]
             self._order.restart()
-        self.release_all_shared()
-
-    def release_all_shared(self) -> None:
-        with self._device.lock, plain_torch():
-            for block in self._held:
-                self.release_shared(block)
 
     def visit(self, block: Block) -> None:
         """Make a block's weights ready, start on those expected next, and let go of the rest."""
@@ -81,12 +74,6 @@ class Prefetcher:
     def _may_be_early(self, group: ParamGroup) -> bool:
         """A copy before its first use is right only if no write can get past the guards. Pages are never stale."""
         return self._device.streams is None or group.is_exclusive()
-
-    def release_shared(self, block: Block) -> None:
-        """Drop the copies of weights that somebody could change unnoticed."""
-        for group in block.groups if self._device.streams is not None else ():
-            if group.weights.state is not Fetch.HOME and not group.is_exclusive():
-                group.weights.drop()
 
     def _hold(self, blocks: list[Block]) -> None:
         groups = {group for block in blocks for group in block.groups}

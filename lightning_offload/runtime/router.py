@@ -86,7 +86,6 @@ class Router:
         finally:
             scopes.pop()
             scope.end()
-            prefetcher.release_shared(block)
             if block.is_offloaded:
                 torch.clear_autocast_cache()  # It would hold a cast of every weight until the step ends.
 

@@ -16,7 +16,7 @@ from lightning_offload.runtime.gradient_store import Rows, on_host
 from lightning_offload.runtime.param_group import Slot
 from lightning_offload.runtime.prefetch import Prefetcher
 from lightning_offload.runtime.weights import Kept
-from lightning_offload.storage.tensors import Geometry, has_storage, view_of
+from lightning_offload.storage.tensors import Geometry, flat_over, has_storage, view_of
 
 
 class Origin(NamedTuple):
@@ -31,44 +31,58 @@ class Origin(NamedTuple):
         """Return the weight where its block computes, with no link to autograd. Call it under `plain_torch()`."""
         slot = self.slot
         if self._has_ended():
-            return Tensor.to(slot.param, self.block.device.device, self.dtype or slot.param.dtype, copy=True)
+            return self._plain_copy()
         return view_of(self.storage(), self.dtype or slot.group.dtype, slot.cell.shape, slot.cell.strides)
 
     def storage(self) -> torch.UntypedStorage:
         """Return the memory of such a copy."""
         if self._has_ended():
-            return self.copy().untyped_storage()
+            return self._plain_copy().untyped_storage()
+        slot, block, group = self.slot, self.block, self.slot.group
+        with block.device.lock:
+            if block.device.streams is None or group.is_exclusive():
+                storage = self._from_group()
+            else:  # A write through an alias may go unheard, so each use needs a copy of its own.
+                self.prefetcher.visit(block)
+                group.router.watch_aliases(group)
+                group.finish_update()
+                storage = self._converted(group.weights.upload_one(slot.index))
+        storage.origin = self  # type: ignore[attr-defined]
+        return storage
+
+    def _plain_copy(self) -> Tensor:
+        return Tensor.to(self.slot.param, self.block.device.device, self.dtype or self.slot.param.dtype, copy=True)
+
+    def _from_group(self) -> torch.UntypedStorage:
         slot, dtype, block, prefetcher = self
         group, weights = slot.group, slot.group.weights
-        with block.device.lock:
-            if prefetcher.current is not block or not weights.is_at_hand:
-                prefetcher.visit(block)
-                prefetcher.load(group)
-            if weights.form is not dtype and weights.form is not group.dtype:
-                weights.expect_wide()
-                prefetcher.load(group)
-            if block.device.streams is not None and not group.is_exclusive():
-                group.router.watch_aliases(group)
-            if dtype is None or dtype is weights.form:
-                storage = weights.on_device(slot.index)
-            elif (slot.index, dtype) in weights.casts:
-                return weights.casts[slot.index, dtype]
-            else:
-                storage = self._cast(dtype)
-                if compat.in_backward() or weights.kept is Kept.CASTS:
-                    weights.casts[slot.index, dtype] = storage
-        storage.origin = self  # type: ignore[attr-defined]
+        if prefetcher.current is not block or not weights.is_at_hand:
+            prefetcher.visit(block)
+            prefetcher.load(group)
+        if weights.form is not dtype and weights.form is not group.dtype:
+            weights.expect_wide()
+            prefetcher.load(group)
+        if dtype is None or dtype is weights.form:
+            return weights.on_device(slot.index)
+        if (storage := weights.casts.get((slot.index, dtype))) is None:
+            on_host = block.device.streams is None
+            storage = self._cast_on_host(dtype) if on_host else self._converted(weights.on_device(slot.index))
+            if compat.in_backward() or weights.kept is Kept.CASTS:
+                weights.casts[slot.index, dtype] = storage
         return storage
 
     def _has_ended(self) -> bool:
         """Tell whether the plan that made the group has ended, or the weight has left its cell."""
         return not self.slot.is_regular or self.slot.group not in self.block.groups
 
-    def _cast(self, dtype: torch.dtype) -> torch.UntypedStorage:
+    def _converted(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """Give a copy on the device, in the weight's own dtype, the dtype that is wanted."""
+        if self.dtype is None:
+            return storage
+        return flat_over(storage, self.slot.group.dtype).to(self.dtype).untyped_storage()
+
+    def _cast_on_host(self, dtype: torch.dtype) -> torch.UntypedStorage:
         slot, cell, device = self.slot, self.slot.cell, self.block.device
-        if device.streams is not None:
-            wide = view_of(slot.group.weights.on_device(slot.index), slot.group.dtype, cell.shape, cell.strides)
-            return wide.to(dtype).untyped_storage()
         buffer = device.casts.take(cell.stop - cell.start, dtype)
         storage = buffer.untyped_storage()[: buffer.nbytes]  # A slice keeps the buffer from the pool.
         view_of(storage, dtype, cell.shape, cell.strides).copy_(slot.param)

@@ -17,7 +17,7 @@ from lightning_offload.storage.extent import Cell, Extent
 from lightning_offload.storage.host import Host, home_of
 from lightning_offload.storage.region import Home
 from lightning_offload.storage.staging import Lease
-from lightning_offload.storage.tensors import flat_over, is_aliased, leaves, view_of
+from lightning_offload.storage.tensors import flat, flat_over, is_aliased, leaves, view_of
 
 
 class Fetch(Enum):
@@ -183,7 +183,7 @@ class Weights:
             self._release()
 
     def fetch(self) -> None:
-        """Start bringing the weights into RAM, and for an accelerator into pinned memory."""
+        """Start bringing the weights into RAM. For an accelerator they must be exclusive, and go to pinned memory."""
         if self._is_stale and self._device.streams is not None:
             self._release()
         if self.state is not Fetch.HOME:
@@ -193,7 +193,7 @@ class Weights:
             self.pages.fetch(
                 self._params if extent is None else extent.flat.chunk(1 + (extent.nbytes > 2 * self._host.chunk))
             )
-        elif self.narrow is not None and self._wide_until < self._device.passes and self._is_exclusive():
+        elif self.narrow is not None and self._wide_until < self._device.passes:
             self.form = self._device.cast_dtype
             if (stored := self.narrow.stored(self.form)) is not None:
                 self._fetch_from(stored)
@@ -206,10 +206,9 @@ class Weights:
         self.state = Fetch.READING
 
     def _fetch_from(self, extent: Extent | None) -> None:
-        if extent is not None and self._is_exclusive() and self._host.pinner.pin(extent.region):
+        if extent is not None and self._host.pinner.pin(extent.region):
             self._source = extent.flat
         else:
-            # Also for weights that have aliases: the user could write to those while a copy still reads them.
             self._source = self._host.buffers.take(self._cells[-1].stop, self.form)
             self._jobs = [self._gather(self._source)] if extent is None else self._read(extent, self._source)
 
@@ -259,7 +258,7 @@ class Weights:
     def _lease_for(self, nbytes: int, needed: bool) -> Lease | None:
         staging, cache = self._device.weights, self._cache
         # The model may have kept a stand-in, whose values must not change.
-        if cache is not None and cache.stop == nbytes and self._is_exclusive() and not storage_users(cache.storage):
+        if cache is not None and cache.stop == nbytes and not storage_users(cache.storage):
             self._upload_waits_for_kernels(cache)  # Only now, since a stand-in may have outlived the last copy.
             return cache
         return staging.demand(nbytes) if needed else staging.take(nbytes)
@@ -272,6 +271,20 @@ class Weights:
             self._waiting_stream = stream
         cell, size = self._cells[index], self.form.itemsize
         return self._lease.storage[cell.start * size : cell.stop * size]
+
+    def upload_one(self, index: int) -> UntypedStorage:
+        """Like `on_device`, with the values that the weight has at this moment. The group needn't be at hand."""
+        streams, param = self._device.streams, self._params[index]
+        assert streams is not None
+        with self._host.reading(param):
+            source = self._host.buffers.take(param.numel(), self._dtype).copy_(flat(param))
+        lease = self._device.weights.demand(source.nbytes)
+        copy = streams.upload(source, flat_over(lease.storage, self._dtype), lease.after)
+        streams.hold_buffer(copy)
+        lease.after, storage = [copy.event], lease.storage[: source.nbytes]
+        self._kernels_wait_for_upload(lease)
+        self._device.weights.give_back(lease)
+        return storage
 
     def _kernels_wait_for_upload(self, lease: Lease) -> None:
         assert self._device.streams is not None

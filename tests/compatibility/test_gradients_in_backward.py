@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.compatibility.support import cases, on, regressor, snapshot
+from tests.fuzz import routes
 from tests.models import WIDTH, Regressor, loader, stack
 from tests.parity import Placement, check
 
@@ -144,7 +145,8 @@ def test_modules_that_take_part_in_backward(placement, base):
 
 
 @pytest.mark.parametrize("when", ["forward", "backward"])
-def test_a_write_through_an_alias_is_seen_in_the_middle_of_its_block(placement, when):
+@pytest.mark.parametrize("route", ["data", "numpy"])
+def test_a_write_through_an_alias_is_seen_in_the_middle_of_its_block(placement, when, route):
     class Editing(nn.Module):
         def __init__(self):
             super().__init__()
@@ -163,7 +165,7 @@ def test_a_write_through_an_alias_is_seen_in_the_middle_of_its_block(placement, 
 
     def keep(trainer, module):
         for block in module.net:
-            block.aliases.append(block.first.weight.data)
+            block.aliases.append(routes.READS[route](block.first.weight))
 
     make = partial(Regressor, lambda: nn.Sequential(Editing(), Editing()))
     check(make, placement, callbacks=lambda: [on(on_train_start=keep)], limit_val_batches=0)

@@ -118,8 +118,7 @@ def test_weights_with_an_alias_are_not_copied_early():
         assert visit(prefetcher, blocks, [0]) == ["U-r--"]
         assert visit(prefetcher, blocks, [1]) == ["--Ur-"]
         alias.fill_(7)
-        prefetcher.load(blocks[1].groups[0])
-        assert on_device(blocks[1]) == [7]
+        assert flat_over(blocks[1].groups[0].weights.upload_one(0), torch.float32).cpu().unique().tolist() == [7]
 
 
 def test_a_write_drops_the_early_copy():
