@@ -18,8 +18,8 @@ from lightning_offload.engine import Engine, Settings
 from lightning_offload.integrations.common import building
 from lightning_offload.integrations.common.processes import Processes
 from lightning_offload.integrations.fabric.models import Replica
+from lightning_offload.integrations.fabric.precision_hooks import PrecisionHooks
 from lightning_offload.integrations.fabric.run import Run
-from lightning_offload.integrations.fabric.wiring import Wiring
 from lightning_offload.shadow import shadow
 
 
@@ -59,7 +59,7 @@ class FabricOffloadStrategy(Processes, ParallelStrategy):
                 " lightning.fabric.plugins."
             )
         ParallelStrategy.precision.fset(self, plugin)  # type: ignore[attr-defined]
-        self._wiring = None if plugin is None else Wiring(self, plugin)
+        self._hooks = None if plugin is None else PrecisionHooks(self, plugin)
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
@@ -85,7 +85,7 @@ class FabricOffloadStrategy(Processes, ParallelStrategy):
 
     def module_to_device(self, module: nn.Module) -> None:
         """The plan decides where the tensors of a model go. `fabric.to_device` moves any other module."""
-        is_arriving = self._wiring is not None and module is self._wiring.arriving
+        is_arriving = self._hooks is not None and module is self._hooks.arriving
         if not is_arriving and not (self.run is not None and self.run.owns(module)):
             module.to(self.root_device)
 
@@ -94,8 +94,8 @@ class FabricOffloadStrategy(Processes, ParallelStrategy):
             return super().setup_module_and_optimizers(*args, **kwargs)
 
     def setup_module(self, module: nn.Module) -> nn.Module:
-        assert self._wiring is not None
-        self._wiring.arriving = None
+        assert self._hooks is not None
+        self._hooks.arriving = None
         with self._placing_afterwards():
             run = self._started()
             module = run.add_model(module)

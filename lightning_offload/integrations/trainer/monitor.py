@@ -50,12 +50,12 @@ class OffloadMonitor(EitherCallback):
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         if self._run:
-            self._run.stopwatch.count(in_batch=False)
+            self._run.usage.count(in_batch=False)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not (run := self._run):
             return
-        run.stopwatch.count(in_batch=True)
+        run.usage.count(in_batch=True)
         if run.count_step(trainer.global_step) and trainer.loggers and should_log(trainer):
             metrics = run.metrics(*run.reduce(since_last=True))
             for logger in trainer.loggers if trainer.is_global_zero else ():
@@ -63,11 +63,11 @@ class OffloadMonitor(EitherCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:
-            self._run.stopwatch.count(in_batch=False)
+            self._run.usage.count(in_batch=False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:
-            self._run.stopwatch.skip()
+            self._run.usage.skip()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, self._run = self._run, None
@@ -98,9 +98,9 @@ class _Run:
     """What the monitor knows of one fit."""
 
     def __init__(self, trainer: Trainer, engine: Engine) -> None:
-        self.engine, self.stopwatch, self.scale = engine, _Stopwatch(engine), _LossScale(trainer)
+        self.engine, self.usage, self.scale = engine, _Usage(engine), _LossScale(trainer)
         self.steps, self._global_step = 0, trainer.global_step
-        self._logged_steps, self._logged_totals = 0, self.stopwatch.totals.copy()
+        self._logged_steps, self._logged_totals = 0, self.usage.totals.copy()
         self._ranks = _AcrossRanks(len(_BYTES), len(_SECONDS) + len(engine.peaks()), trainer.world_size > 1)
 
     def count_step(self, global_step: int) -> bool:
@@ -113,10 +113,10 @@ class _Run:
 
     def reduce(self, since_last: bool) -> tuple[dict[str, float], dict[Place, int]]:
         """Return the means per step and the peaks, over all ranks. Every rank must call this."""
-        totals, steps, peaks = self.stopwatch.totals, self.steps, self.engine.peaks()
+        totals, steps, peaks = self.usage.totals, self.steps, self.engine.peaks()
         if since_last:
             totals, steps = totals - self._logged_totals, steps - self._logged_steps
-            self._logged_totals, self._logged_steps = self.stopwatch.totals.copy(), self.steps
+            self._logged_totals, self._logged_steps = self.usage.totals.copy(), self.steps
         means = (totals / steps).tolist()
         moved, largest = self._ranks.reduce(means[: len(_BYTES)], means[len(_BYTES) :] + list(peaks.values()))
         per_step = dict(zip((*_BYTES, *_SECONDS), moved + largest, strict=False))
@@ -134,7 +134,7 @@ class _Run:
         return {f"offload/{name}": value for name, value in (metrics | self.scale.metrics()).items()}
 
 
-class _Stopwatch:
+class _Usage:
     """Totals of `_BYTES` and `_SECONDS` over the parts of a fit that are training."""
 
     def __init__(self, engine: Engine) -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _METHODS = ("convert_module", "convert_input", "forward_context", "convert_output", "backward")
 
 
-class Wiring:
+class PrecisionHooks:
     """Its methods stand in for the plugin's, on that instance alone. They can be copied and pickled with a model."""
 
     def __init__(self, strategy: "FabricOffloadStrategy", plugin: Precision) -> None:
@@ -34,7 +34,7 @@ class Wiring:
         #: The module that Fabric is setting up, between its conversion and `setup_module`.
         self.arriving: nn.Module | None = None
         for name in _METHODS:
-            vars(plugin)[name] = wrapper = partial(getattr(Wiring, name), self)
+            vars(plugin)[name] = wrapper = partial(getattr(PrecisionHooks, name), self)
             # Fabric forbids `loss.backward()` and `autograd.grad` under a plugin that overrides `backward`.
             vars(wrapper)["__wrapped__"] = getattr(type(plugin), name)
 
