@@ -235,6 +235,7 @@ def is_marked_as_parameter(attributes: dict[str, Any]) -> bool:
 # Autograd
 
 current_node: Callable[[], Any] = _C._current_autograd_node
+backward_id: Callable[[], int] = _C._current_graph_task_id
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_hooks: Callable[[Tensor], tuple[Any, Any]] = attrgetter(*GRADIENT_HOOKS)
@@ -242,7 +243,7 @@ saved_tensor_hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors
 
 
 def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def backward_retains_graph() -> bool:

@@ -8,6 +8,7 @@ Note [Arrivals]
 A stand-in's backward can't tell whether its weight has other uses to come. So its gradient waits with the device. After
 the last use, autograd runs the parameter's own node next. If another gradient arrives first, this one was only a part.
 A part goes home, unless there is room for it to wait: as for an output layer that is tied to the embedding.
+A backward inside another, such as a reentrant checkpoint's, completes a gradient without the outer one's parts.
 """
 
 import weakref
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_offload.compat.torch import gradient_hooks, internal, plain_torch
+from lightning_offload.compat.torch import backward_id, gradient_hooks, internal, plain_torch
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
 from lightning_offload.runtime.device import Device
@@ -67,6 +68,8 @@ class Gradients(Watcher):
         self._partial = GradientStore(cells, self._dtype, device)
         self._incomplete: set[int] = set()
         self._waiting: dict[int, Gradient] = {}  # Parts that are still on the device.
+        self._backwards: dict[int, int] = {}  # The id of the backward that each weight's parts have come from.
+        self._outer: dict[tuple[int, int], Tensor] = {}  # By that id and the index: parts that are set aside.
         self._complete: set[int] = set()  # Shown, and not yet merged into `store`.
         self._any_dropped = False
         self._shown: dict[int, weakref.ref[Tensor]] = {}
@@ -152,11 +155,27 @@ class Gradients(Watcher):
                 return False
             if not (_is_plain(grad) and param.requires_grad and guards.work()):
                 return False
+            self._follow_backward(index)
             if (earlier := self._device.arrived) is not None:
                 with plain_torch():
                     earlier.owner._receive_part(earlier.position, earlier.grad)
             self._device.arrived = _Arrival(self, index, grad)
         return True
+
+    def _follow_backward(self, index: int) -> None:
+        """Have the parts of the running backward in place, and no others."""
+        now = backward_id()
+        earlier, self._backwards[index] = self._backwards.get(index, now), now
+        if earlier != now:
+            with plain_torch():
+                for part in self._take_parts(index):
+                    self._receive(index, part, False)
+                if index in self._incomplete:
+                    self._incomplete.remove(index)
+                    self.sender.send()
+                    self._outer[earlier, index] = self._take_partial(index)
+                if (now, index) in self._outer:
+                    self._receive(index, self._outer.pop((now, index)), False)
 
     def _receive_part(self, index: int, grad: Gradient) -> None:
         device = self._device
@@ -217,6 +236,7 @@ class Gradients(Watcher):
                 self.reveal()
                 return None
             with self._device.lock:
+                self._follow_backward(index)
                 if (parts := self._take_parts(index)) and grad is None:
                     self._receive_all(index, parts)
                     return None
@@ -355,7 +375,7 @@ class Gradients(Watcher):
     def end_backward(self) -> None:
         """Send the rest. After a backward that failed, drop the sums that are not finished, as autograd does."""
         with self._device.lock:
-            self._device.arrived, self._waiting = None, {}
+            self._device.arrived, self._waiting, self._backwards, self._outer = None, {}, {}, {}
             self.sender.end_backward()
             while self._incomplete:
                 self._partial.held.pop(self._incomplete.pop(), None)

@@ -476,3 +476,11 @@ def test_apply_untransformed_records_the_function():
     tensor = torch.ones(1, requires_grad=True)
     result = compat.apply_untransformed(Double)(tensor)
     assert compat.custom_function_of(result.grad_fn) is Double and torch.autograd.grad(result, tensor)[0] == 2
+
+
+def test_a_backward_inside_another_has_an_id_of_its_own():
+    ids, (outer, inner) = [], (torch.ones(1, requires_grad=True) for _ in range(2))
+    inner.register_hook(lambda _: ids.append(compat.backward_id()))
+    outer.register_hook(lambda _: inner.backward() or ids.append(compat.backward_id()))
+    outer.backward()
+    assert len({*ids, compat.backward_id()}) == 3

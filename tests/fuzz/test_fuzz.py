@@ -60,6 +60,11 @@ FOUND = {
         ("write", "weight", "kept", "on_after_backward", 2),
         loop="retained_graph",
     ),
+    "a_part_of_the_outer_backward_in_a_reentrant_one": on_a_device(
+        (Layer(), Layer(role="tied", call="nested_reentrant")),
+        ("read", "grad", "aten", "activation_hook", 1),
+        loss="two_forwards",
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
