@@ -36,7 +36,7 @@ def measure(job: Job, scratch: Path, limit: float | None = None, page_cache: boo
     while process.poll() is None:
         with suppress(OSError, psutil.Error):
             memory = psutil.Process(process.pid).memory_info()
-            cached = sum(map(_cached_bytes, _files(process.pid, watched))) if page_cache else 0
+            cached = sum(map(cached_bytes, open_files(process.pid, watched))) if page_cache else 0
             peak = max(peak, memory.rss - memory.shared + cached)
         if limit is not None and time.monotonic() - began > limit:
             process.kill()
@@ -61,7 +61,7 @@ def _start(job: Job, folder: Path) -> subprocess.Popen:
         return subprocess.Popen(command, cwd=_ROOT, stdout=output, stderr=output, env=os.environ | {"PATH": path})
 
 
-def _files(pid: int, folders: tuple[str, ...]) -> list[str]:
+def open_files(pid: int, folders: tuple[str, ...]) -> list[str]:
     """List the files in the folders, among them those that have no name but are open."""
     found = {}
     links = [entry.path for entry in os.scandir(f"/proc/{pid}/fd")]
@@ -73,7 +73,7 @@ def _files(pid: int, folders: tuple[str, ...]) -> list[str]:
     return list(found.values())
 
 
-def _cached_bytes(path: str) -> int:
+def cached_bytes(path: str) -> int:
     everything, counts = (ctypes.c_uint64 * 2)(), (ctypes.c_uint64 * 5)()
     try:
         fd = os.open(path, os.O_RDONLY)

@@ -43,7 +43,8 @@ def _join_alone(job) -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    if job.ranks == 1:  # Several are started with these.
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", DS_ACCELERATOR=job.device)
 
 
@@ -57,7 +58,7 @@ def run_deepspeed(job, folder, make_model, data, mark):
         "bf16": {"enabled": job.precision == "bf16-mixed"},
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
     }
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for key in ("offload_optimizer", "offload_param"):
         config["zero_optimization"][key]["nvme_path"] = str(folder)
     deepspeed.init_distributed("gloo" if job.device == "cpu" else "nccl")

@@ -187,8 +187,8 @@ def main() -> None:
         result.peak_device = max(result.peak_device, torch.accelerator.max_memory_reserved(0))
     files = (each for each in psutil.Process().memory_maps() if each.path.startswith("/"))
     result.libraries = sum(each.rss - each.anonymous for each in files if str(folder.parent) not in each.path)
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        (folder / "result.json").write_text(json.dumps(asdict(result)))
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    (folder / (f"result-{rank}.json" if rank else "result.json")).write_text(json.dumps(asdict(result)))
 
 
 if __name__ == "__main__":

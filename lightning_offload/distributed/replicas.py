@@ -15,6 +15,8 @@ from torch.nn.parameter import is_lazy
 
 from lightning_offload.bucket import AsyncGradientBucket
 from lightning_offload.compat.torch import at_end_of_backward, internal, plain_torch
+from lightning_offload.distributed.averages import SharedAverages
+from lightning_offload.distributed.node import Node
 from lightning_offload.distributed.stopping import Stopping
 from lightning_offload.planning import tuning
 from lightning_offload.runtime import guards
@@ -34,16 +36,17 @@ class _Batch:
     params: list[Tensor]
     waiting: set[Tensor] = field(default_factory=set)
     fresh: dict[Tensor, Tensor] = field(default_factory=dict)
-    early: set[Tensor] = field(default_factory=set)
+    is_next: bool = False
     flags: Tensor | None = None  # For each parameter: whether any rank has a gradient, and a sparse one.
     all_dense: bool = False  # On this rank, which then needn't wait to read the flags.
     late: bool = False
 
 
 class Replicas:
-    def __init__(self, placement: Placement, host: Host, device: torch.device) -> None:
+    def __init__(self, placement: Placement, host: Host, device: torch.device, node: Node | None) -> None:
         """`device` is where the backend wants the tensors of a collective."""
         self._placement, self._host, self._device = placement, host, device
+        self.node, self.averages = node, None if node is None else SharedAverages(node)
         self._lock = threading.RLock()  # Gradients become ready on each device's thread and on the CPU's.
         self._order: dict[Tensor, int] = {}  # In which they became ready on rank 0, the first time.
         self._arrivals: dict[Tensor, None] = {}
@@ -54,6 +57,8 @@ class Replicas:
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank the values of rank 0, a piece at a time. What is equal already is not written."""
+        if self.node is not None:
+            self.node.pass_by()
         for tensor in tensors:
             if (owner := guards.owner_of(tensor)) is not None:
                 owner.before(tensor, Access.WRITE)
@@ -102,6 +107,9 @@ class Replicas:
                 self._begin(params)
                 at_end_of_backward(partial(self._end, params))
 
+        if self.averages is not None:
+            with plain_torch():
+                self.averages.begin()
         try:
             with ExitStack() as stack:
                 for group in self._placement.groups:
@@ -120,12 +128,16 @@ class Replicas:
             self._flying.clear()
             self._batches, self._arrivals = {}, {}
             self.bucket.clear()
+            if self.averages is not None:
+                self.averages.abandon()
 
     def _begin(self, params: Sequence[Tensor]) -> None:
         with internal():
             batches = _cut(sorted(params, key=lambda param: self._order.get(param, len(self._order))))
             self._ahead = deque(_Batch(each, set(each)) for each in batches)
         self._batches = {param: batch for batch in self._ahead for param in batch.params}
+        for batch in list(self._ahead)[:1]:
+            batch.is_next = True
 
     def _end(self, params: Sequence[Tensor]) -> None:
         batches = list(dict.fromkeys(self._batches.values()))
@@ -140,6 +152,8 @@ class Replicas:
             self._finish()
             if not all(param in self._order for param in params):
                 self._agree_on_order(params)
+            if self.averages is not None:
+                self.averages.end(self._batches, self._give)
         self._batches = {}
 
     def _agree_on_order(self, params: Sequence[Tensor]) -> None:
@@ -150,36 +164,32 @@ class Replicas:
         self._order = dict(zip(params, positions.tolist(), strict=True))
 
     def _divert(self, param: Tensor, grad: Tensor) -> bool:
-        """Keep a gradient where it was made if its batch is next, which saves it a trip home and back."""
-        with self._lock:
-            self._arrivals[param] = None
-            if not self._ahead or param not in self._ahead[0].waiting:
-                return False
-            self._ahead[0].fresh[param] = grad
-            self._ahead[0].early.add(param)
-            self._advance(param)
-            return True
+        """Keep a gradient where it was made if its batch is next, which saves it a trip home and back.
+
+        The caller has its device's lock, so this takes none: the batch can't start before `_ready` follows.
+        """
+        batch = self._batches.get(param)
+        if batch is None or not batch.is_next or param not in batch.waiting or param in batch.fresh:
+            return False
+        batch.fresh[param] = grad
+        return True
 
     def _ready(self, param: Tensor, *_: object) -> None:
         with self._lock, plain_torch():
             if (batch := self._batches.get(param)) is None:
                 return
-            if param in batch.early:  # This is its node's turn, which may come long after its gradient.
-                batch.early.remove(param)
-                return
             self._arrivals[param] = None
             batch.late |= batch.flags is not None
-            self._advance(param)
-
-    def _advance(self, param: Tensor) -> None:
-        self._batches[param].waiting.discard(param)
-        while self._ahead and not self._ahead[0].waiting:
-            self._start(self._ahead.popleft())
+            batch.waiting.discard(param)
+            while self._ahead and not self._ahead[0].waiting:
+                self._start(self._ahead.popleft())
+            if self._ahead:
+                self._ahead[0].is_next = True
 
     def _start(self, batch: _Batch) -> None:
         while len(self._flying) >= _IN_FLIGHT:
             self._collect(self._flying.popleft())
-        sizes = [param.numel() for param in batch.params]
+        batch.is_next, sizes = False, [param.numel() for param in batch.params]
         joined = torch.empty(sum(sizes) + 2 * len(sizes), dtype=batch.params[0].dtype, device=self._device)
         *parts, flags = joined.split([*sizes, 2 * len(sizes)])
         grads, local = [], []
@@ -208,7 +218,9 @@ class Replicas:
         batch.flags = torch.empty(0)  # It is a view of the whole batch.
         for param, grad, (used, sparse) in zip(batch.params, grads, flags, strict=True):
             if used and grad is not None:
-                self._give(param, grad.to_sparse(1) if sparse else grad)
+                slot = self._placement.slots.get(param)
+                if not (slot and self.averages and self.averages.take(slot, grad, is_wanted=not sparse)):
+                    self._give(param, grad.to_sparse(1) if sparse else grad)
 
     def _take(self, param: Tensor, out: Tensor) -> bool:
         """Move a gradient out to `out`, and tell whether there was one."""

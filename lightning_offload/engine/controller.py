@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_offload.activations.logits import DeferLargeLogits
 from lightning_offload.compat.torch import in_backward, internal, plain_torch
+from lightning_offload.distributed.node import Node, describe_sharing
 from lightning_offload.engine.executor import Executor
 from lightning_offload.engine.overrun import Overrun
 from lightning_offload.planning import tuning
@@ -58,7 +59,7 @@ class Controller:
         on_plan: Callable[[Plan], None],
     ) -> None:
         self._settings, self._devices, self._meter = settings, devices, host.meter
-        self._optimizers, self._on_plan = optimizers, on_plan
+        self._optimizers, self._on_plan, self._local_ranks = optimizers, on_plan, local_ranks
         self._indices = [device.index for device in devices if device.type != "cpu"]
         self.budget = Budget(
             default_budgets(self._indices, local_ranks) | settings.max_memory, self._indices or ["cpu"]
@@ -70,6 +71,7 @@ class Controller:
         self.gauges.update(self._device_gauges.items())
         self.executor = Executor(host, devices, settings.activations, progress, self._has_ram, self._relieve)
         self.in_hooks = SpillInHooks(host, self.host_gauge, self._room_for_hooks)
+        self.node: Node | None = None  # Set where the ranks of a node share their state.
         self.plan: Plan | None = None
         self.inputs: Inputs | None = None
         self._job: Job | None = None
@@ -153,11 +155,13 @@ class Controller:
         costs = count_costs(
             layout, optimizers, training=job.training, cast=cast, compact=compact, on_cpu=not self._indices
         )
+        node = self.node if job.training else None
+        costs = costs if node is None else node.assign(layout, costs, optimizers)
         goal = self._goal(layout, costs) if self.executor.placement.uses_guards else None
         self.budget.model = Proportions.of(layout, costs)
 
         def make(budgets: Sizes, overhead: Sizes, activations: Sizes) -> Plan:
-            return make_plan(
+            plan = make_plan(
                 layout,
                 costs,
                 devices=self._indices,
@@ -169,6 +173,7 @@ class Controller:
                 state_on_disk=self._settings.state_on_disk,
                 goal=goal,
             )
+            return describe_sharing(plan, self._local_ranks, node, costs, optimizers) if job.training else plan
 
         return make, Inputs(layout, costs, optimizers, streamed, cast, compact, job.training)
 

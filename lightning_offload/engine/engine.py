@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_offload.compat.torch import apply_to_tensors, never_compiled, plain_torch
+from lightning_offload.distributed.node import Node, connect
 from lightning_offload.distributed.replicas import Replicas
+from lightning_offload.distributed.updates import JointUpdates
 from lightning_offload.engine.controller import Controller, Job
 from lightning_offload.engine.generation import caching_weights
 from lightning_offload.optim.hooks import StepHooks
@@ -61,6 +64,7 @@ class Engine:
         self._discovery, self._signals = ExitStack(), ExitStack()
         self._in_hook: ExitStack | None = None
         self._steps = self._plain_steps = 0
+        self._local_ranks = local_ranks
 
     @property
     def plan(self) -> Plan | None:
@@ -143,9 +147,16 @@ class Engine:
                 tensors = (*model.parameters(), *model.buffers())
                 mapped.borrow(leaf.untyped_storage() for tensor in tensors for leaf in leaves(tensor))
 
-    def replicate(self, model: nn.Module, device: torch.device) -> None:
+    def replicate(self, model: nn.Module, device: torch.device, timeout: timedelta) -> None:
         """Make this one of several data-parallel replicas. `device` is where collectives want their tensors."""
-        self.replicas = Replicas(self._executor.placement, self._host, device)
+        placement = self._executor.placement
+        board = connect(self._local_ranks, timeout.total_seconds()) if self._local_ranks > 1 else None
+        node = self._controller.node = None if board is None else Node(board, placement)
+        self.replicas = Replicas(placement, self._host, device, node)
+        if node is not None and self.replicas.averages is not None:
+            self._host.start_sharing()
+            self.gradients.averaged = self.replicas.averages.norms
+            self._executor.stepper.owners = JointUpdates(node, self.replicas.averages, self._host)
         self.replicas.require_same_model(model)
         self._controller.agree = self.replicas.stopping.agree
         with self._controller.host_gauge.watching():
@@ -218,6 +229,8 @@ class Engine:
     @contextmanager
     def load(self) -> Iterator[None]:
         """Surround the loading of weights or optimizer state, which afterwards go to their homes."""
+        for group in self._executor.groups:
+            group.unshare_weights()
         with self._executor.plain_tensors(Access.WRITE):
             yield
         self._controller.place_loaded_state()
@@ -314,6 +327,9 @@ class Engine:
                 finally:
                     self._plain_steps -= 1
                 controller.place_new_state()
+                executor.stepper.share_frozen()
+        if controller.node is not None:
+            controller.node.pass_by()
         controller.schedule.stepped()
 
     @contextmanager
@@ -343,7 +359,10 @@ class Engine:
             self._leave_hook()
             self._discovery.close()
             self.follow(())
-            self.replicas = None
+            self.replicas, self._executor.stepper.owners, self.gradients.averaged = None, None, {}
+            if (node := self._controller.node) is not None:
+                stack.callback(node.board.close)  # Last, since the others may be waiting for this rank's updates.
+                self._controller.node = None
             try:
                 self._controller.close()
             finally:

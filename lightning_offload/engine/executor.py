@@ -56,7 +56,7 @@ class Executor:
         self._cross_device = CrossDevice(self._router)
         self.placement = Placement(host, self.devices, self._router, progress)
         self._pipeline = Pipeline(host)
-        self._stepper = Stepper(host, self._pipeline)
+        self.stepper = Stepper(host, self._pipeline)
         self.gradient_math = HeldGradientMath()
         self._blocks: dict[nn.Module, Block] = {}
         self._tensors: list[torch.Tensor] = []
@@ -144,7 +144,7 @@ class Executor:
     def _reserve(self, plan: Plan) -> None:
         """Size the buffers between the homes, as `planning.working` has counted them."""
         largest = max((sum(sizes.values()) for sizes in plan.block_bytes.values()), default=0) // 4
-        self._host.backlog_limit = self._stepper.batch_bytes = largest
+        self._host.backlog_limit = self.stepper.batch_bytes = largest
         for device, prefetcher in self._prefetchers.items():
             blocks = [block for block in self._blocks.values() if block.device is device]
             prefetcher.follow(blocks, plan.lookahead)
@@ -162,7 +162,7 @@ class Executor:
     def _reserve_for_update(self, plan: Plan, inputs: Inputs) -> None:
         slots = self.placement.slots
         costs = {slots[each]: inputs.costs[key] for key, each in inputs.layout.tensors.items() if each in slots}
-        self._stepper.shares.follow(costs, working.Pace(plan.lookahead, plan.chunk))
+        self.stepper.shares.follow(costs, working.Pace(plan.lookahead, plan.chunk))
 
     def buffer_bytes(self, place: Place) -> int:
         """Count the buffers that stay on an accelerator from step to step."""
@@ -176,7 +176,7 @@ class Executor:
         gradients = max((group.gradients.largest_bytes for group in groups), default=0)
         if place != "cpu":
             return self.buffer_bytes(place) + gradients
-        return self._host.buffers.nbytes + self.peak_mapped_bytes + gradients + self._stepper.shares.temporaries
+        return self._host.buffers.nbytes + self.peak_mapped_bytes + gradients + self.stepper.shares.temporaries
 
     @property
     def peak_mapped_bytes(self) -> int:
@@ -301,7 +301,7 @@ class Executor:
             self.gradient_math.scale(list(dict.fromkeys(params)), 1 / float(scale))
         seen = [block for prefetcher in self._prefetchers.values() for block in prefetcher.first_seen]
         order = dict.fromkeys(group for block in (*seen, *self._blocks.values()) for group in block.groups)
-        self._stepper.step(optimizer, self.placement.slots, list(order), spill)
+        self.stepper.step(optimizer, self.placement.slots, list(order), spill)
         for group in order:
             group.synchronize_kept()
         for device in self.devices.values():

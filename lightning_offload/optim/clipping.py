@@ -12,6 +12,8 @@ from lightning_offload.gradient_math import GradientMath
 from lightning_offload.runtime.gradient_store import GradientStore
 from lightning_offload.runtime.param_group import Slot
 
+_ROUNDING = 1e-5
+
 
 @dataclass(frozen=True)
 class Scale:
@@ -26,6 +28,7 @@ class Scale:
 class HeldGradientMath(GradientMath):
     def __init__(self) -> None:
         self.slots: Mapping[Tensor, Slot] = {}
+        self.averaged: Mapping[Slot, Tensor] = {}  # The norms of held gradients as their last reduction ended.
         self.norms_were_asked = False
 
     @property
@@ -38,8 +41,19 @@ class HeldGradientMath(GradientMath):
             held, plain = self._split(params)
             plain = [param for param in plain if param.grad is not None]
             found = dict(zip(plain, super().norms(plain), strict=True))
+            found = {param: self._as_on_other_ranks(param, norm) for param, norm in found.items()}
             found |= {param: store.norm(index) for param, (store, index) in held.items()}
         return [found[param] for param in params if param in found]
+
+    def _as_on_other_ranks(self, param: Tensor, norm: Tensor) -> Tensor:
+        """A rank that has read a gradient sums its squares in another order than those that still hold it.
+
+        Where that is all the difference, it takes their norm. They would otherwise clip differently, and drift apart.
+        """
+        if (slot := self.slots.get(param)) is None or (theirs := self.averaged.get(slot)) is None:
+            return norm
+        norm = norm.to(theirs.device)
+        return torch.where((theirs - norm).abs() <= _ROUNDING * norm, theirs, norm)
 
     def scale(self, params: Sequence[Tensor], factor: float | Tensor) -> None:
         with plain_torch():

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -53,6 +53,9 @@ class Update:
     narrow: Extent | None = None  # Gets the new weights in 16 bits, the form in which they cross the link.
     is_late: bool = False
     on_device: bool = False
+    # Of an update that one rank does for its node: the owner's way to tell how it ended, and the others' to wait.
+    report: Callable[[bool], None] | None = None
+    wait_for_owner: Callable[[], None] | None = None
     to_compute: int = 0
     to_write: int = 0
 

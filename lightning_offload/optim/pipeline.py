@@ -23,6 +23,8 @@ class Pipeline:
     """With an accelerator the host's arithmetic runs on the host's own thread, and each device's share is launched from
     another. When the CPU computes, it runs on whichever thread needs or offers progress. Reads and writes always run
     on the disk's threads.
+
+    What other ranks wait for never depends on the training thread, which may be waiting for them in a collective.
     """
 
     def __init__(self, host: Host) -> None:
@@ -32,6 +34,8 @@ class Pipeline:
         self._on_devices: dict[Device, _DeviceLane] = {}
         self._buffer_sizes: Mapping[Device, int] = {}
         self._unfinished: dict[Update, Job | None] = {}
+        self._has_thread = host.worker is not None  # For the host's lane, in this step.
+        self._threads: dict[str, ThreadPoolExecutor] = {}
 
     def reserve(self, sizes: Mapping[Device, int]) -> None:
         """Make the buffers in which devices do their shares. Call it with no update unfinished."""
@@ -45,7 +49,7 @@ class Pipeline:
 
     def run(self, updates: Sequence[Update]) -> None:
         """Start updates in this order, and finish those that may not be late. Call it with no other unfinished."""
-        lanes = {update: self._lane(update) for update in updates}
+        lanes = {update: self._lane(update) for update in updates if update.wait_for_owner is None}
         reading = set()
         for update, lane in lanes.items():
             pieces = cut(update, self._host)
@@ -56,13 +60,36 @@ class Pipeline:
         for lane in reading:
             lane.buffer_limit = self.buffer_limit // len(reading)
         self._unfinished = dict.fromkeys(updates)
-        if self._host.worker is None:
-            self._on_host.make_progress(computing=False)
+        self._has_thread = self._host.worker is not None or any(update.report for update in lanes)
+        if self._has_thread:
+            self._unfinished |= {update: self._submit(lane, update) for update, lane in lanes.items()}
         else:
-            self._unfinished = {update: lane.submit(partial(lane.complete, update)) for update, lane in lanes.items()}
+            self._on_host.make_progress(computing=False)
+        for update in updates:
+            if update.wait_for_owner is not None:
+                update.group.pending_update = partial(self.finish, update)
+                self._unfinished[update] = self._thread("waiting").submit(self._wait_for_owner, update)
         for update in updates:
             if not update.is_late:
                 self.finish(update)
+
+    def _submit(self, lane: "_Lane", update: Update) -> Job:
+        job = (lane if self._host.worker else self._thread("update")).submit(partial(lane.complete, update))
+        if update.report is None:
+            return job
+        # From a thread of its own, since a failure keeps the host's later jobs from running at all.
+        return self._thread("reporting").submit(_report, update.report, job)
+
+    def _wait_for_owner(self, update: Update) -> None:
+        assert update.wait_for_owner is not None
+        with self._host.all_or_nothing():
+            update.wait_for_owner()
+        update.group.pending_update = None
+
+    def _thread(self, name: str) -> ThreadPoolExecutor:
+        if name not in self._threads:
+            self._threads[name] = ThreadPoolExecutor(1, f"offload-{name}")
+        return self._threads[name]
 
     def _lane(self, update: Update) -> "_Lane":
         device = update.group.device
@@ -87,14 +114,21 @@ class Pipeline:
 
     def make_progress(self) -> None:
         """Keep the disk busy, without waiting for it."""
-        while self._host.worker is None and self._on_host.can_progress:
+        while not self._has_thread and self._on_host.can_progress:
             self._on_host.make_progress(computing=True)
 
     def abandon(self) -> None:
         """Drop the updates that a failure keeps from finishing. The host's thread may not be at work."""
         self.reserve({})
+        while self._threads:
+            self._threads.popitem()[1].shutdown()
         self._on_host.close()
         self._unfinished = {}
+
+
+def _report(report: Callable[[bool], None], job: Job) -> None:
+    report(job.exception() is None)
+    job.result()
 
 
 class _Lane:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -29,11 +29,19 @@ from lightning_offload.storage.tensors import has_storage, same_order
 Spill = Callable[[], AbstractContextManager[object]]
 
 
+class Owners(Protocol):
+    """Has one rank do an update for its node: see Note [Joint updates]."""
+
+    def agree(self, updates: Sequence[Update]) -> None: ...
+    def share_new_state(self) -> None: ...
+
+
 class Stepper:
     def __init__(self, host: Host, pipeline: Pipeline) -> None:
         self._host, self._pipeline = host, pipeline
         self.shares = Shares(host, pipeline)
         self.batch_bytes = 0
+        self.owners: Owners | None = None
         self._last_steps: WeakKeyDictionary[ParamGroup, dict[int, object]] = WeakKeyDictionary()
 
     def step(
@@ -62,6 +70,12 @@ class Stepper:
                     self._step_real(optimizer, traits, options, params, slots, counts, spill)
                 self._step_offloaded(optimizer, traits, parts, order)
 
+    def share_frozen(self) -> None:
+        """After a step that isn't streamed."""
+        if self.owners is not None:
+            with plain_torch(), self._host.all_or_nothing():
+                self.owners.agree([])
+
     def _divide(
         self, optimizer: Optimizer, traits: Traits, slots: Mapping[Tensor, Slot], counts: Counter[Tensor]
     ) -> tuple[dict[ParamGroup, list[Part]], list[tuple[dict[str, Any], list[Tensor]]]]:
@@ -89,7 +103,14 @@ class Stepper:
     ) -> None:
         frozen = twin_of(optimizer, [], {})
         updates = [_prepare(frozen, traits, group, parts[group]) for group in order if group in parts]
-        self.shares.assign(updates)
+        if self.owners is not None:
+            self.owners.agree(updates)
+        alone = [update for update in updates if update.report is None and update.wait_for_owner is None]
+        for update in alone:
+            _take_own_pages(update)
+        # Apart, so that an update that every rank does runs in the same place on each.
+        self.shares.assign(alone)
+        self.shares.assign([update for update in updates if update.report])
         for update in updates:
             update.is_late &= self._is_as_before(optimizer, update)
             for part in update.parts if update.is_late and traits.counts_in_state else ():
@@ -98,6 +119,8 @@ class Stepper:
         self._host.meter.shortcuts["late_update"] += sum(update.is_late for update in updates)
         # First the updates that must be done before this returns, then the others as the next forward needs them.
         self._pipeline.run(sorted(updates, key=lambda update: update.is_late))
+        if self.owners is not None:
+            self.owners.share_new_state()
         for part in prompt:
             if part.made:
                 index, state = part.slot.index, optimizer.state[part.slot.param]
@@ -192,10 +215,18 @@ def _prepare(optimizer: Optimizer, traits: Traits, group: ParamGroup, parts: lis
         late = late and not _has_unguarded_results(optimizer, traits, part)
         torch.autograd.graph.increment_version(param)
     narrow = group.weights.begin_update(part.slot.index for part in parts)
-    for extent in group.extents() if group.device.streams is None else ():
-        if extent.region.is_inherited:  # See Note [Forks].
-            group.device.host.relocate_if_possible(extent.region)
     return Update(optimizer, traits, group, parts, narrow, is_late=late and group.may_be_late())
+
+
+def _take_own_pages(update: Update) -> None:
+    """Keep an update from other ranks and from children: see Note [Shared regions] and Note [Forks]."""
+    group = update.group
+    for extent in filter(None, (*group.extents(), update.narrow)) if group.may_be_shared else ():
+        group.weights.wait_for_upload()
+        extent.unshare()
+    for extent in group.extents() if group.device.streams is None else ():
+        if extent.region.is_inherited:
+            group.device.host.relocate_if_possible(extent.region)
 
 
 def _has_unguarded_results(optimizer: Optimizer, traits: Traits, part: Part) -> bool:

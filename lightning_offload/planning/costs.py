@@ -31,6 +31,7 @@ class Cost(NamedTuple):
     unstreamed: bool = False  # Whether its optimizer takes one plain step over all the tensors.
     narrow: int = 0  # The size of autocast's copy of the weight, if nothing else computes with all of it.
     prefers_device: bool = False  # Whether an accelerator does all of its update, and not a share.
+    borrowed: bool = False  # Whether another rank is expected to hold it for the node, once it is offloaded.
 
     def crossing(self, narrow: bool) -> int:
         """The size in which the weight goes to a device."""

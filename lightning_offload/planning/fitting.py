@@ -72,7 +72,7 @@ def fit_host(
         unit = tuple(key for key in together if key in keys and (mapped is None or mapped[key] != "disk"))
         if not unit:
             continue
-        if mapped is None or "weight" not in parts:
+        if mapped is None or "weight" not in parts or (_is_borrowed(inventory, unit) and not state_on_disk):
             optional.append((unit, parts))
         elif parts == PARTS and any(costs[key].grad for key in unit):
             required.append((unit, ("weight",)))
@@ -83,6 +83,7 @@ def fit_host(
         optional = [item for item in optional if "weight" in item[1]]
     copies = [(tuple(key for key in unit if key in narrow), parts) for unit, parts in inventory.narrow_order]
     optional[:0] = [(unit, parts) for unit, parts in copies if unit and (mapped is None or mapped[unit[0]] != "disk")]
+    optional.sort(key=lambda item: _is_borrowed(inventory, item[0]))
     if not may_spill:
         required, optional = required + optional, []
     streamed = [] if computes else inventory.crossing(keys, inventory.blocks, False)[0]
@@ -107,6 +108,11 @@ def fit_host(
         return fit
     # With nothing offloaded the engine steps aside, and gradients have their full width.
     return _fit(inventory, required, optional, room, needs, wide=True)
+
+
+def _is_borrowed(inventory: Inventory, keys: Sequence[str]) -> bool:
+    """Tell whether these only need a home for the case that the node's ranks can't share them."""
+    return all(inventory.costs[key].borrowed and key not in inventory.small for key in keys)
 
 
 def _fit(

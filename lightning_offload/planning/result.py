@@ -67,6 +67,8 @@ class Plan:
     looked_up: dict[str, set[str]] = field(default_factory=dict, repr=False)
     #: Of the activations that don't fit, the share that is offloaded although it could be recomputed.
     offloaded: float = 0.0
+    #: What the ranks of this node share, and what they can't, in words.
+    sharing: str = field(default="", repr=False)
 
     def left(self, place: Place) -> int:
         """Return the room that the state leaves in a place."""
@@ -104,7 +106,7 @@ class Plan:
                 " tensors, which nothing overlaps. If it treats each tensor on its own, pass its class to"
                 " lightning_offload.register_optimizer."
             )
-        return summary
+        return f"{summary}\n\n{self.sharing}" if self.sharing and self.offloads else summary
 
     def _blocks_table(self) -> str:
         places = [place for place, size in self.resident.items() if size]

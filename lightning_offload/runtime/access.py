@@ -40,6 +40,9 @@ class Watcher:
     def before(self, tensor: Tensor, access: Access) -> None:
         """Make the tensor's values current. Unless it is only read, let go of all that was derived from them."""
 
+    def before_write(self, tensor: Tensor) -> None:
+        """After `before`: the call is certain to write to the tensor's memory."""
+
     def after_write(self, tensor: Tensor) -> None:
         """Notice whether the tensor still lies where it did."""
 
@@ -83,11 +86,14 @@ def call_on_host(name: str, func: Any, args: Any, kwargs: Any, guarded: Guarded)
         with compat.internal():
             return func(*args, **kwargs)
     written = may_write(name, func, args, kwargs, [tensor for tensor, _ in guarded])
+    targets = set(map(id, _targets(name, args, kwargs))) if written and name not in REPLACING else ()
     for tensor, owner in guarded:
         if id(tensor) not in written:
             owner.before(tensor, Access.READ)
         else:
             owner.before(tensor, Access.REPLACE if name in REPLACING else Access.WRITE)
+            if id(tensor) in targets:
+                owner.before_write(tensor)
     with guards.lifted(tensor for tensor, _ in guarded):
         if name in _RESIZING and id(args[0]) in written and not args[0].untyped_storage().resizable():
             _make_resizable(args[0])  # A failed attempt would already have changed its shape.
@@ -131,8 +137,12 @@ def may_write(name: str, func: Any, args: Any, kwargs: Any, tensors: list[Tensor
         return set(map(id, tensors))
     if not is_in_place(name, kwargs) and "out" not in kwargs:
         return set()
+    return set(map(id, _targets(name, args, kwargs))) & set(map(id, tensors))
+
+
+def _targets(name: str, args: Any, kwargs: Any) -> list[Tensor]:
     with compat.internal():
-        return set(map(id, written_by(name, args, kwargs))) & set(map(id, tensors))
+        return written_by(name, args, kwargs)
 
 
 def is_in_place(name: str, kwargs: Any) -> bool:

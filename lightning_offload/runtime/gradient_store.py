@@ -6,7 +6,7 @@ and clipping are only noted, and applied to each piece as the step reads it, so 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -73,6 +73,7 @@ class GradientStore:
         self.home: Home = "cpu"
         self.compact = False  # Whether the plan counts on 16 bits.
         self.extent: Extent | None = None
+        self._is_read_only = False  # Whether the extent is one that the node's ranks all read.
         self.held: dict[int, Held] = {}
         self._jobs: list[Job] = []
         self._download: torch.Event | None = None  # Of a copy straight into the extent.
@@ -82,8 +83,13 @@ class GradientStore:
         self.home, self.compact = home, compact
         if not self.held and self.extent is not None and self.extent.is_empty():
             self.extent = None
-        elif self.extent is not None:
+        elif self.extent is not None and not self._is_read_only:
             self.extent.move(home)
+
+    def adopt(self, extent: Extent, held: dict[int, Held]) -> None:
+        """Hold gradients that lie in somebody else's extent, in place of none. Any change goes to a copy."""
+        self.wait()
+        self.extent, self.held, self._is_read_only = extent, held, True
 
     def wait(self) -> None:
         """Wait until all that was added lies in the extent."""
@@ -172,12 +178,12 @@ class GradientStore:
             self.wait()  # For gradients that were dropped on their way.
             dtype = dtype if self.compact else self.dtype
             # The user may have kept a gradient of an earlier step, which lies in the old extent.
-            if self.extent is None or self.extent.dtype != dtype or not self.extent.is_empty():
+            if self.extent is None or self.extent.dtype != dtype or not self.extent.is_empty() or self._is_read_only:
                 self.extent = None
                 self.extent = self._allocate(dtype)
             return self.extent
         assert self.extent is not None
-        if (later or dtype != self.extent.dtype) and self.extent.dtype != self.dtype:
+        if self._is_read_only or ((later or dtype != self.extent.dtype) and self.extent.dtype != self.dtype):
             return self.widen()
         return self.widen() if any(self.held[index].edits for index in later) else self.extent
 
@@ -186,7 +192,8 @@ class GradientStore:
             self.compact = False
             if not self._device.has_ram(self._cells[-1].stop * dtype.itemsize):
                 self.home = "disk"
-        return Extent(self._host, self._cells, dtype, self.home)
+        extent, self._is_read_only = Extent(self._host, self._cells, dtype, self.home), False
+        return extent
 
     def _write_after(self, events: list[torch.Event | None], jobs: list[Job], write: Callable[[], list[Job]]) -> None:
         for event in events:
@@ -224,10 +231,11 @@ class GradientStore:
         """Apply the noted edits, and store every gradient in the parameters' own dtype."""
         self.wait()
         old = self.extent
-        if old is None or (not self.held and old.dtype != self.dtype):
+        stays = old is not None and old.dtype == self.dtype and not self._is_read_only
+        if old is None or not (self.held or stays):
             self.extent = self._allocate(self.dtype)
             return self.extent
-        new = old if old.dtype == self.dtype else self._allocate(self.dtype)
+        new = old if stays else self._allocate(self.dtype)
         if new is not old or any(held.edits for held in self.held.values()):
             cells, writes, stop = {index: self._cells[index] for index in self.held}, list[Job](), len(old.flat)
             targets = self._host.pieces(new.region, new.dtype, 0, stop, read=new is old, writes=writes)
@@ -238,8 +246,7 @@ class GradientStore:
                     for index, at, part in overlaps(cells, first, target):
                         expand(source[at - first : at - first + len(part)], self.held[index].edits, part)
                 self._host.wait(writes)
-            for held in self.held.values():
-                held.edits = ()
+            self.held = {index: replace(held, edits=()) for index, held in self.held.items()}
         self.extent = new
         return new
 

@@ -28,8 +28,8 @@ from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.gradient_sender import GradientSender
-from lightning_offload.runtime.gradient_store import Gradient, GradientStore, Rows, expand, on_host
-from lightning_offload.storage.extent import Cell
+from lightning_offload.runtime.gradient_store import Gradient, GradientStore, Held, Rows, expand, on_host
+from lightning_offload.storage.extent import Cell, Extent
 from lightning_offload.storage.region import Home
 from lightning_offload.storage.tensors import has_storage, is_aliased
 
@@ -246,7 +246,8 @@ class Gradients(Watcher):
                 if grad is None:
                     return None
                 if not builds_graph and self._may_hold(index, grad):
-                    self._receive(index, grad, True)
+                    if not (self.divert and self.divert(self._params[index], grad)):
+                        self._receive(index, grad, True)
                     return (None,)
                 self.reveal()
         return None
@@ -286,6 +287,25 @@ class Gradients(Watcher):
             return False
         self._receive(index, grad, True)
         return True
+
+    def adopt(self, extent: Extent, held: dict[int, Held]) -> bool:
+        """Show the gradients in an extent that must not be written, unless the caller has to add them to others."""
+        with self._device.lock:
+            self.settle()
+            if not self.is_empty or not all(map(self._may_show, held)):
+                return False
+            self.store.adopt(extent, held)
+            for index in held:
+                self._show(index)
+        return True
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._shown and all(param.grad is None for param in self._params)
+
+    def _may_show(self, index: int) -> bool:
+        param = self._params[index]
+        return guards.work() and len(gradient_hooks(param)[1]) <= 1 and param.requires_grad and self.is_hooked(index)
 
     def _receive(self, index: int, grad: Gradient, complete: bool) -> None:
         self._finish_update()  # It reads the last step's gradients.

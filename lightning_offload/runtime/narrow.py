@@ -34,7 +34,7 @@ class NarrowCopy:
     def make(self, dtype: torch.dtype, params: Sequence[Tensor], weights: Extent | None) -> tuple[Tensor, Job]:
         """Start casting the weights, which lie in an extent or else anywhere. Return where the job leaves them."""
         host, self.is_current = self._host, True
-        if self.home is not None and (self.extent is None or self.extent.dtype != dtype):
+        if self.home is not None and (self.extent is None or self.extent.dtype != dtype or self.extent.is_shared):
             self.extent = None
             self.extent = Extent(host, self._cells, dtype, self.home)
         direct = self.extent is not None and host.pinner.pin(self.extent.region)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
-from lightning_offload.compat.torch import is_wrapper, storage_users, tensor_users
+from lightning_offload.compat.torch import is_wrapper, plain_torch, storage_users, tensor_users
 from lightning_offload.planning.optimizers import Traits
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
 from lightning_offload.storage.disk import Job
 from lightning_offload.storage.extent import Cell, Extent, lay_out
 from lightning_offload.storage.host import Host, home_of
-from lightning_offload.storage.region import Home
+from lightning_offload.storage.region import Home, Region, region_at
 from lightning_offload.storage.tensors import CPU, has_storage, is_dense
 
 Key = tuple[int, int]  # The id of an optimizer, and the index of a parameter.
@@ -72,9 +72,9 @@ class OptimizerState(Watcher):
     """Only for optimizers that are streamed. Call it under `plain_torch()`."""
 
     def __init__(
-        self, cells: Sequence[Cell], dtype: torch.dtype, host: Host, finish_update: Callable[[], None]
+        self, cells: Sequence[Cell], dtype: torch.dtype, host: Host, before_use: Callable[[Access], None]
     ) -> None:
-        self._cells, self._dtype, self._host, self._finish_update = cells, dtype, host, finish_update
+        self._cells, self._dtype, self._host, self._before_use = cells, dtype, host, before_use
         self._home: Home = "cpu"
         self.extents: dict[str | tuple[Key, str], Extent] = {}
         self._known: dict[Key, dict[str, Tensor]] = {}  # Of a subclass, the inner tensors: each use of it meets those.
@@ -91,9 +91,9 @@ class OptimizerState(Watcher):
         for extent in self.extents.values():
             extent.move(home)
 
-    def extent(self, name: str) -> Extent:
+    def extent(self, name: str, region: Region | None = None) -> Extent:
         if name not in self.extents:
-            self.extents[name] = Extent(self._host, self._cells, self._dtype, self._home)
+            self.extents[name] = Extent(self._host, self._cells, self._dtype, self._home, region)
         return self.extents[name]
 
     def copy_home(self, value: Tensor) -> Tensor:
@@ -192,6 +192,8 @@ class OptimizerState(Watcher):
         return True
 
     def forget(self, key: Key) -> None:
+        for extent in self.shared if key in self._known else ():
+            extent.region.doubt()
         for name, value in self._known.pop(key, {}).items():
             guards.unguard(value)
             self._outside.discard((key, name))
@@ -213,6 +215,11 @@ class OptimizerState(Watcher):
             )
         return self._exclusive and not self._escaped
 
+    def has_no_strays(self) -> bool:
+        """Tell whether each tensor in the extents is known. One that has left the state has no guard."""
+        known = sum(bool(value.dim()) for values in self._known.values() for value in values.values())
+        return known == sum(extent.count_tensors() for extent in self.extents.values())
+
     def set_guards(self, on: bool) -> None:
         self._is_guarded = on
         self._changed()
@@ -227,14 +234,21 @@ class OptimizerState(Watcher):
         self._exclusive, self._unchecked = False, set(self._known)
 
     def before(self, tensor: Tensor, access: Access) -> None:
-        self._finish_update()
+        self._before_use(access)
         if access is not Access.READ:
             self._changed()
+
+    def before_write(self, tensor: Tensor) -> None:
+        with plain_torch():
+            for extent in self.shared:
+                if extent.is_shared and extent.region is region_at(tensor.data_ptr()):
+                    extent.unshare()
 
     def handed_out(self, tensor: Tensor, address: bool) -> None:
         self._escaped = True
 
     def give_up(self, tensor: Tensor) -> None:
+        self._before_use(Access.WRITE)
         self._escaped = True
         self.set_guards(False)
 

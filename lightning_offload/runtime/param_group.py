@@ -46,6 +46,7 @@ class Router(Protocol):
     def origin(self, slot: "Slot", dtype: Any) -> Any: ...
 
     give_up_guards: Callable[[], None]
+    in_batch: bool
 
 
 class Slot(Watcher):
@@ -61,7 +62,7 @@ class Slot(Watcher):
 
     def before(self, tensor: Tensor, access: Access) -> None:
         group = self.group
-        group.finish_update()
+        group.before_use(access)
         group.router.withdraw(self)
         if access is Access.READ:
             self.synchronize_kept()
@@ -69,6 +70,9 @@ class Slot(Watcher):
             self.before_change(access)
             group.weights.drop()
             group.sharing = Sharing.UNKNOWN
+
+    def before_write(self, tensor: Tensor) -> None:
+        self.group.unshare_weights()
 
     def keep_up_to_date(self, copy: UntypedStorage) -> None:
         self.kept.storages[copy] = None if self.group.is_exclusive() else UNKNOWN
@@ -130,7 +134,9 @@ class ParamGroup:
         self.pending_update: Callable[[], None] | None = None  # Waits for an update that is late.
         self.weights = Weights(self.params, self.cells, device, self.is_exclusive)
         self.gradients = Gradients(self.params, self.cells, device, self.finish_update)
-        self.state = OptimizerState(self.cells, self.dtype, device.host, self.finish_update)
+        self.state = OptimizerState(self.cells, self.dtype, device.host, self.before_use)
+        # Whether any extent is or was shared with other ranks, maybe by an earlier run.
+        self.may_be_shared = any(extent.is_shared for extent in self.extents())
 
     @property
     def nbytes(self) -> int:
@@ -157,7 +163,7 @@ class ParamGroup:
             self.gradients.sender.set_summing(on_device and copies.summed and self.gradients.trains)
 
     def copy_bytes(self) -> Iterator[tuple[Place, int]]:
-        if (narrow := self.weights.narrow) is not None and narrow.extent is not None:
+        if (narrow := self.weights.narrow) and narrow.extent is not None and not narrow.extent.region.is_borrowed:
             yield narrow.extent.region.home, narrow.extent.nbytes
         yield place_of(self.device.device), self.weights.cached_bytes + self.gradients.sender.summing_bytes
 
@@ -166,13 +172,14 @@ class ParamGroup:
         self.homes = self.homes._replace(**{kind: "disk"})  # type: ignore[arg-type]
         trains = self.gradients.trains
         extents = {"weight": self.extents()[:1], "grad": self.gradients.extents(), "state": self.state.extents.values()}
-        freed = sum(extent.nbytes for extent in extents[kind] if extent.region.home == "cpu")
+        freed = sum(x.nbytes for x in extents[kind] if x.region.home == "cpu" and not x.region.is_borrowed)
         self.weights.release()
         self.place(self.homes, trains, self.gradients.planned_compact, leave_aliases=False)
         return freed, trains * self.nbytes * {"weight": 0, "grad": 1, "state": 2}[kind]
 
     def set_guards(self, on: bool) -> None:
         self.is_guarded, self.sharing = on, Sharing.UNKNOWN
+        self._doubt()
         self.weights.make_stale()
         self.escaped |= not on
         for slot in self.slots:
@@ -190,6 +197,8 @@ class ParamGroup:
     def unguarded(self, access: Access) -> Iterator[None]:
         """Surround code that needs the parameters' own classes, and is known to keep no address."""
         self.before_any_use(access)
+        if access is not Access.READ and self.gradients.trains:
+            self.unshare_weights()
         guarded, escaped = self.is_guarded, self.escaped
         self.set_guards(False)
         try:
@@ -207,12 +216,54 @@ class ParamGroup:
         if (finish := self.pending_update) is not None:
             finish()
 
+    def before_use(self, access: Access) -> None:
+        """Prepare for the user's access to a weight or its state."""
+        self.finish_update()
+        if self.may_be_shared:
+            self.touch(access)
+
+    def touch(self, access: Access) -> None:
+        """A written page of a shared extent takes RAM, and no other thread can evict one that may be written. So code
+        that goes through all the groups has each one tidied as it comes to the next."""
+        if access is not Access.READ:
+            self._doubt()
+        elif self.router.in_batch:
+            return
+        host = self.device.host
+        earlier, host.last_touched = host.last_touched, self._tidy
+        if earlier is not None and earlier != self._tidy:
+            earlier()
+
+    def _doubt(self) -> None:
+        for extent in self.extents() if self.may_be_shared else ():
+            extent.region.doubt()
+
+    def _tidy(self) -> None:
+        with plain_torch():
+            self.unshare_written()
+            for extent in () if self.router.in_batch else self.extents():
+                self.device.host.evict(extent.flat)
+
+    def unshare_written(self) -> None:
+        """Give the shared extents to which this rank has written pages of their own: see Note [Shared regions]."""
+        for extent in self.extents() if self.may_be_shared and self.pending_update is None else ():
+            if extent.region.is_written():
+                self.unshare_weights() if extent is self.weights.extent else extent.unshare()
+
+    def unshare_weights(self) -> None:
+        if (extent := self.weights.extent) is not None and extent.is_shared:
+            self.finish_update()
+            with self.device.lock, plain_torch():
+                self.weights.drop()
+                extent.unshare()
+
     def refresh(self) -> None:
         """Between batches: take back the weights that the user has replaced."""
         if self.sharing is Sharing.UNKNOWN and self.pending_update is None:
             for slot in self.slots:
                 slot.examine()
                 self.weights.attach(slot.index)
+            self.unshare_written()
 
     def is_exclusive(self) -> bool:
         """Tell whether nobody can read or write the weights without meeting a guard."""
@@ -220,6 +271,8 @@ class ParamGroup:
             with internal():
                 if all(slot.is_regular and self._is_unshared(slot) for slot in self.slots):
                     self.sharing = Sharing.EXCLUSIVE
+                    if self.may_be_shared and self.device.streams and self.weights.extent:
+                        self.weights.extent.region.is_written()  # If so, uploads no longer come from the range.
         return self.sharing is Sharing.EXCLUSIVE
 
     def _is_unshared(self, slot: Slot) -> bool:

@@ -28,6 +28,7 @@ from lightning_offload.runtime.param_group import ParamGroup, Router, Slot
 from lightning_offload.storage import mapped
 from lightning_offload.storage.heap import trim_heap
 from lightning_offload.storage.host import Host, has_dependent_aliases, home_of
+from lightning_offload.storage.region import region_at
 from lightning_offload.storage.tensors import CPU, has_own_kernels, has_storage, is_dense, leaves, place_of
 
 # Wraps a loop over (bytes, item) pairs, to show how far it has come.
@@ -76,13 +77,14 @@ class Placement:
         self._is_first = True
 
     def resident(self, layout: Layout, optimizers: Sequence[Optimizer]) -> Counter[Place]:
-        """Count the bytes of the model's state that are in each place right now."""
+        """Count the bytes of the model's state that are in each place right now, but for other ranks'."""
         sizes: Counter[Place] = Counter()
         for part in self._parts(layout, optimizers, ()):
             for leaf in leaves(part.tensor):
-                sizes[home_of(leaf) if leaf.is_cpu else place_of(leaf.device)] += leaf.nbytes
+                if not (leaf.is_cpu and (region := region_at(leaf.data_ptr())) and region.is_borrowed):
+                    sizes[home_of(leaf) if leaf.is_cpu else place_of(leaf.device)] += leaf.nbytes
         for extent in (extent for group in self.groups for extent in group.gradients.extents() if extent.is_empty()):
-            sizes[extent.region.home] += extent.nbytes
+            sizes[extent.region.home] += 0 if extent.region.is_borrowed else extent.nbytes
         for place, nbytes in (pair for group in self.groups for pair in group.copy_bytes()):
             sizes[place] += nbytes
         return sizes
@@ -99,7 +101,8 @@ class Placement:
             # A gradient may be wanted in full width, and optimizer state comes in tensors the size of the weight.
             counts = {"weight": 1, "grad": bool(cost.grad), "state": cost.state / max(cost.weight, 1)}
             for kind, count in counts.items():
-                if getattr(homes, kind) == "disk" and (key, kind) not in there:
+                is_borrowed = cost.borrowed and (kind != "weight" or slot is not None)
+                if getattr(homes, kind) == "disk" and (key, kind) not in there and not is_borrowed:
                     needed += int(count * size_for(cost.weight))
         if needed:
             self._host.disk.require(needed)

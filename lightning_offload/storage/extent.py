@@ -49,10 +49,16 @@ class Extent:
         self, host: Host, cells: Sequence[Cell], dtype: torch.dtype, home: Home, region: Region | None = None
     ) -> None:
         self._host, self.cells, self.dtype = host, cells, dtype
+        self.home = home  # By the plan. Another rank's pages lie where that rank has put them.
         self.nbytes = cells[-1].stop * dtype.itemsize
         self.region = region or host.allocate(self.nbytes, home)
-        self.flat = flat_over(self.region.storage(0, self.nbytes), dtype)
+        self.flat = self._flat()
         self._storages: dict[int, weakref.ref[UntypedStorage]] = {}
+
+    def _flat(self) -> Tensor:
+        """Shared RAM is uploaded and updated in the range itself: see Note [Shared regions]."""
+        region = self.region.common if self.region.common and self.region.home == "cpu" else self.region
+        return flat_over(region.storage(0, self.nbytes), self.dtype)
 
     @classmethod
     def around(cls, host: Host, cells: Sequence[Cell], tensors: Sequence[Tensor]) -> "Extent | None":
@@ -74,6 +80,9 @@ class Extent:
 
     def is_empty(self) -> bool:
         return all(map(self.is_free, list(self._storages)))
+
+    def count_tensors(self) -> int:
+        return sum(not self.is_free(index) for index in list(self._storages))
 
     def holds(self, index: int, tensor: Tensor) -> bool:
         cell = self.cells[index]
@@ -98,6 +107,7 @@ class Extent:
             return True
         if not self.is_free(index) or tensor.dtype != self.dtype or not self.cells[index].fits(tensor):
             return False
+        self.unshare()
         if leave_aliases or not tensor.is_cpu or not (has_dependent_aliases(tensor) or tensor.is_shared()):
             tensor.data = self._host.copy(self.tensor(index), tensor.data)
             return True
@@ -109,5 +119,24 @@ class Extent:
         return True
 
     def move(self, home: Home) -> None:
-        if home != self.region.home and system.LINUX:
-            self._host.relocate(self.region, home)
+        self.home, region = home, self.region
+        stays = region.is_borrowed and (self._host.shares or region.home == "cpu")
+        if home != region.home and system.LINUX and not stays:
+            self.renew()
+
+    def renew(self) -> None:
+        """Take new pages in the planned home. No job may be at work on the old ones."""
+        self._host.relocate(self.region, self.home)
+        self.flat = self._flat()
+
+    @property
+    def is_shared(self) -> bool:
+        return self.region.common is not None
+
+    def share(self, borrowed: Region | None = None) -> None:
+        self.region.share(borrowed)
+        self.flat = self._flat()
+
+    def unshare(self) -> None:
+        if self.is_shared:
+            self.renew()

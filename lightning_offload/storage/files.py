@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_offload.storage import forks, system
 
@@ -14,17 +15,17 @@ from lightning_offload.storage import forks, system
 class BackingFile:
     """It closes with its last range. A kill leaves nothing behind."""
 
-    def __init__(self, folder: Path | None, alignment: int) -> None:
-        """Without a folder the file lies in RAM."""
+    is_borrowed = False
+
+    def __init__(self, folder: Path | None, alignment: int, fd: int | None = None) -> None:
+        """Without a folder the file lies in RAM. Without a descriptor to take over, it is a new one."""
         self.folder, self.alignment, self.size = folder, alignment, 0
-        if folder is None:
-            self.fd, self._direct_fd = os.memfd_create("lightning-offload"), None
-        else:
-            with tempfile.TemporaryFile(dir=folder) as file:
-                self.fd = os.dup(file.fileno())
-            self._direct_fd = system.open_direct(self.fd, folder)
-        for fd in {self.fd, self._direct_fd} - {None}:
-            weakref.finalize(self, os.close, fd).atexit = False  # type: ignore[arg-type]
+        self.fd = _create(folder) if fd is None else fd
+        self._direct_fd = None if folder is None else system.open_direct(self.fd, folder)
+        self.identity = (status := os.fstat(self.fd)).st_dev, status.st_ino
+        self.is_lent = False  # Whether other processes may have borrowed ranges.
+        for each in {self.fd, self._direct_fd} - {None}:
+            weakref.finalize(self, os.close, each).atexit = False  # type: ignore[arg-type]
         self._watch = forks.Watch()
         self._lock = threading.Lock()
         self._free: list[tuple[int, int]] = []  # Offsets and sizes, in order.
@@ -56,7 +57,7 @@ class BackingFile:
         self.collect()
 
     def collect(self) -> None:
-        """Free the released ranges that no child can read any more: see Note [Forks]."""
+        """Free the released ranges that no child or other rank can read any more: see Note [Forks]."""
         if self._released and self._lock.acquire(blocking=False):
             try:
                 self._collect()
@@ -66,17 +67,20 @@ class BackingFile:
     def _collect(self) -> None:
         for _ in range(len(self._released)):
             offset, nbytes, forks_before = entry = self._released.popleft()
-            if forks.children_since(forks_before):
+            if forks.children_since(forks_before) or (self.is_lent and system.is_range_locked(self.fd, offset, nbytes)):
                 self._released.append(entry)
-                continue
-            # Where holes can't be punched, the file stays at its largest and the range is only used again.
-            system.punch_hole(self.fd, offset, nbytes)
-            merged: list[tuple[int, int]] = []
-            for start, size in sorted([*self._free, (offset, nbytes)]):
-                if merged and sum(merged[-1]) == start:
-                    start, size = merged[-1][0], merged.pop()[1] + size
-                merged.append((start, size))
-            self._free = merged
+            else:
+                self._free_range(offset, nbytes)
+
+    def _free_range(self, offset: int, nbytes: int) -> None:
+        # Where holes can't be punched, the file stays at its largest and the range is only used again.
+        system.punch_hole(self.fd, offset, nbytes)
+        merged: list[tuple[int, int]] = []
+        for start, size in sorted([*self._free, (offset, nbytes)]):
+            if merged and sum(merged[-1]) == start:
+                start, size = merged[-1][0], merged.pop()[1] + size
+            merged.append((start, size))
+        self._free = merged
 
     def transfer(self, address: int, offset: int, nbytes: int, write: bool) -> None:
         """Move whole pages between memory and the file, and leave none in the page cache."""
@@ -91,6 +95,19 @@ class BackingFile:
             system.drop_cache(fd, offset, nbytes)
 
 
+def _create(folder: Path | None) -> int:
+    if folder is None:
+        return os.memfd_create("lightning-offload")
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.dup(file.fileno())
+
+
+class Range(NamedTuple):
+    file: BackingFile
+    offset: int
+    claimed: int  # The bytes to release afterwards.
+
+
 class FileSpace:
     """Ranges in as few files as possible, since descriptors are scarce."""
 
@@ -98,13 +115,12 @@ class FileSpace:
         self._folder = folder
         self._files: weakref.WeakValueDictionary[int, BackingFile] = weakref.WeakValueDictionary()
 
-    def claim(self, nbytes: int) -> tuple[BackingFile, int]:
-        """Return a file and an offset for `self.size_for(nbytes)` bytes."""
+    def claim(self, nbytes: int) -> Range:
         alignment, size = self._alignment(nbytes), self.size_for(nbytes)
         file = self._files.get(alignment)
         while file is None or (offset := file.claim(size)) is None:
             file = self._files[alignment] = BackingFile(self._folder, alignment)
-        return file, offset
+        return Range(file, offset, size)
 
     def size_for(self, nbytes: int) -> int:
         return system.round_up(nbytes, self._alignment(nbytes))

@@ -13,6 +13,7 @@ import torch
 from lightning_offload.planning import tuning
 from lightning_offload.storage import mapped, system
 from lightning_offload.storage.heap import trim_heap
+from lightning_offload.storage.region import memory_usage
 
 # No code fills memory faster than this, so a look can wait until the room left could have been used up.
 _BYTES_PER_SECOND = 16e9
@@ -41,7 +42,7 @@ class HostGauge:
     def calibrate(self) -> None:
         """Learn how much the libraries take, which grows as more of their code runs."""
         mapped.evict_all()
-        usage = system.memory_usage()
+        usage = memory_usage()
         self._libraries = usage.total - usage.anonymous
 
     def reset(self) -> None:
@@ -126,7 +127,7 @@ class HostGauge:
             self._threads.pop().join()
 
     def _look(self) -> system.Usage:
-        usage = system.memory_usage()
+        usage = memory_usage()
         self._peak_anonymous = max(self._peak_anonymous, usage.anonymous)
         self._peak_resident = max(self._peak_resident, usage.total)
         self.peak_total = max(self.peak_total, usage.total)

@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from lightning_offload.compat.torch import CAN_SWAP_MEMORY, plain_torch, swap_memory
 from lightning_offload.planning import tuning
-from lightning_offload.storage import mapped, system
+from lightning_offload.storage import mapped, peers, system
 from lightning_offload.storage.disk import Disk, Job, OffloadFolderError, Transfer
 from lightning_offload.storage.files import FileSpace
 from lightning_offload.storage.meter import Meter
@@ -37,6 +38,8 @@ class Host:
         self.worker = arithmetic_thread(accelerator, local_ranks) if accelerator else None
         # A fork would copy private RAM at once if it is pinned, and otherwise as soon as a step writes to it.
         self._ram = FileSpace(None) if accelerator and system.LINUX else None
+        self.shares = False  # Whether the other ranks of the node may borrow regions.
+        self.last_touched: Callable[[], None] | None = None  # See `ParamGroup.touch`.
         self.chunk = tuning.CHUNK // 2
         self.backlog_limit = 0
         self._backlog: deque[tuple[Job, int]] = deque()
@@ -64,6 +67,17 @@ class Host:
             self._failure = self._failure or error
             raise
 
+    def start_sharing(self) -> None:
+        self.shares, self._ram = True, self._ram or FileSpace(None)
+
+    def can_lend(self, home: Home) -> bool:
+        """Other filesystems may lack locks, or show a process stale pages."""
+        return home == "cpu" or self._has_direct_io
+
+    @cached_property
+    def _has_direct_io(self) -> bool:
+        return system.has_direct_io(self.disk.folder)
+
     def allocate(self, nbytes: int, home: Home) -> Region:
         return self.disk.allocate(nbytes) if home == "disk" else Region(nbytes, self._ram)
 
@@ -74,7 +88,8 @@ class Host:
         return shaped_like(self.disk.allocate(like.nbytes).storage(0, like.nbytes), like)
 
     def collect(self) -> None:
-        """Free the space that was only kept for children who have ended."""
+        """Free the space that was only kept for children who have ended, or for other ranks."""
+        peers.collect()
         for space in filter(None, (self._ram, self.disk.space)):
             space.collect()
 
@@ -217,6 +232,7 @@ class Host:
     def close(self) -> None:
         if self.worker is not None:
             self.worker.shutdown()
+        self.last_touched = None
         self.disk.close()
         self.buffers.clear()
 

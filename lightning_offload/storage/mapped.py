@@ -177,7 +177,7 @@ def borrowed_files(tensors: Iterable[Tensor]) -> set[BorrowedFile]:
 
 def evict_all(from_owner: bool = True) -> None:
     """Take every mapped tensor out of RAM. Any thread but the one that runs the user's code passes False."""
-    files = unmap_own()
+    files = unmap_own(from_owner)
     for reference in _BORROWED.keyrefs():
         if (storage := reference()) is not None and (file := _borrowed_file(storage)):
             span = BorrowedSpan(storage, file, storage.data_ptr(), storage.nbytes())
@@ -190,11 +190,11 @@ def evict_all(from_owner: bool = True) -> None:
         system.drop_cache(own.fd, 0, own.size)
 
 
-def unmap_own() -> set[BackingFile]:
+def unmap_own(from_owner: bool = False) -> set[BackingFile]:
     """Take our own files out of the resident set, without waiting for the disk, and return them."""
     regions = [region for region in all_regions() if region.home == "disk"]
     for region in regions:
-        OwnSpan(region, region.address, region.nbytes).unmap()
+        region.unmap(region.address, region.nbytes, beside_user=not from_owner)
     return {file for region in regions if (file := region.file) is not None and file.folder is not None}
 
 

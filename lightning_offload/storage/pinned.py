@@ -23,6 +23,8 @@ class Pinner:
 
     def pin(self, region: Region) -> bool:
         """Pin a region in RAM if the driver allows it, and tell whether it is pinned."""
+        if region.common is not None:  # Pinning a private view would copy it. Its extent's `flat` is on the range.
+            return not region.has_own_pages and self.pin(region.common)
         if region.unpin is None and self._runtime and region.home == "cpu" and region.nbytes < self._refused:
             if int(self._runtime.cudaHostRegister(region.address, region.nbytes, _PORTABLE)) == 0:
                 region.unpin = partial(self._runtime.cudaHostUnregister, region.address)

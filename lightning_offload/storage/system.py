@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import re
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ HUGE_PAGE = 2 << 20
 # Python's own mmap.madvise holds the GIL, and lacks the newer of these.
 _RANDOM, _WILLNEED, _DONTNEED, _DONTFORK, _HUGEPAGE, _PAGEOUT, _POPULATE_READ = 1, 3, 4, 10, 14, 21, 22
 _FIXED, _NORESERVE, _MOVE_TO, _PUNCH_HOLE = 0x10, 0x4000, 3, 3
+_OFD_GETLK, _OFD_SETLK, _READ_LOCK, _WRITE_LOCK, _UNLOCKED = 36, 37, 0, 1, 2
 # One call for read-ahead reads no more than the device's own limit, which is at least this.
 _READ_AHEAD = 128 << 10
 # Elsewhere, as on NFS, Lustre, ZFS and FUSE, direct I/O is refused, ignored or not coherent with mappings.
@@ -31,7 +33,7 @@ if _libc is not None:
     _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 _pointer, _size, _offset = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64
 _PORTABLE_MAPPINGS: dict[int, mmap.mmap] = {}
-_RESIDENT = re.compile(rb"\n(?:VmRSS|RssFile):\s*(\d+)")
+_RESIDENT = re.compile(rb"\n(?:VmRSS|RssFile|RssShmem):\s*(\d+)")
 
 
 def round_up(nbytes: int, unit: int) -> int:
@@ -188,9 +190,29 @@ def punch_hole(fd: int, offset: int, nbytes: int) -> bool:
     return _libc is not None and not _libc.fallocate(fd, _PUNCH_HOLE, _offset(offset), _offset(nbytes))
 
 
+def _control_lock(fd: int, command: int, kind: int, offset: int, nbytes: int) -> int:
+    assert _libc is not None
+    lock = ctypes.create_string_buffer(struct.pack("hhqqi4x", kind, os.SEEK_SET, offset, nbytes, 0))
+    _checked(_libc.fcntl(fd, command, lock))
+    return struct.unpack_from("h", lock)[0]
+
+
+def lock_range(fd: int, offset: int, nbytes: int, locked: bool) -> None:
+    """Take or drop a read lock that belongs to the open file, and not to the process."""
+    _control_lock(fd, _OFD_SETLK, _READ_LOCK if locked else _UNLOCKED, offset, nbytes)
+
+
+def is_range_locked(fd: int, offset: int, nbytes: int) -> bool:
+    return _control_lock(fd, _OFD_GETLK, _WRITE_LOCK, offset, nbytes) != _UNLOCKED
+
+
+def has_direct_io(folder: Path) -> bool:
+    return LINUX and filesystem_of(folder) in _DIRECT_FILESYSTEMS
+
+
 def open_direct(fd: int, folder: Path) -> int | None:
     """Open a file again for I/O that bypasses the page cache, where that is known to work."""
-    if LINUX and filesystem_of(folder) in _DIRECT_FILESYSTEMS:
+    if has_direct_io(folder):
         with suppress(OSError):
             return os.open(f"/proc/self/fd/{fd}", os.O_RDWR | os.O_DIRECT)
     return None
@@ -246,11 +268,13 @@ class Usage(NamedTuple):
     anonymous: int
 
 
-def memory_usage() -> Usage:
+def memory_usage(own_shared: int = 0, views: int = 0) -> Usage:
+    """Leave out the shared RAM beyond `own_shared` bytes, up to the size of the `views` that map it again."""
     if not LINUX:
         total = psutil.Process().memory_info().rss
         return Usage(total, total)
     # Sampled hundreds of times a second. psutil takes several times as long, and counts shared RAM among the files.
     with open("/proc/self/status", "rb", buffering=0) as status:
-        total, file_backed = (int(size) << 10 for size in _RESIDENT.findall(status.read(8192)))
+        total, file_backed, *shared = (int(size) << 10 for size in _RESIDENT.findall(status.read(8192)))
+    total -= min(max(0, sum(shared) - own_shared), views)
     return Usage(total, total - file_backed)

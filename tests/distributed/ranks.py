@@ -31,17 +31,18 @@ def inside(folder):
         yield
 
 
+def started(rank, count, folder, function, *args):
+    return children.started(_rank, rank, count, f"{folder}/store", function, args)
+
+
 def launch(count, function, *args):
     """Run `function(rank, *args)` on each rank, and return the exit codes."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        ranks = [
-            stack.enter_context(children.started(_rank, rank, count, f"{folder}/store", function, args))
-            for rank in range(count)
-        ]
+        ranks = [stack.enter_context(started(rank, count, folder, function, *args)) for rank in range(count)]
         return [children.exit_code(process) for process in ranks]
 
 
-def trainer(where, count=2, find_unused=False, max_memory=None, **flags):
+def trainer(where, count=2, find_unused=False, max_memory=None, strategy=None, **flags):
     """`where` is a key of MAPS, or "stock" for DistributedDataParallel on the CPU."""
     accelerator = "cpu"
     if where == "stock":
@@ -53,7 +54,7 @@ def trainer(where, count=2, find_unused=False, max_memory=None, **flags):
             else "auto"
         )
     else:
-        strategy = OffloadStrategy(MAPS[where], max_memory, devices_per_replica=1)
+        strategy = strategy or OffloadStrategy(MAPS[where], max_memory, devices_per_replica=1)
         if where.startswith("device"):
             accelerator = "cuda" if parity.ON_CUDA else sim.SimAccelerator()
     defaults = {"logger": parity.Log(), "log_every_n_steps": 1, "num_sanity_val_steps": 0, "max_epochs": 2}

@@ -53,6 +53,7 @@ def _run_all(rank):
             if where != "stock":
                 meter = fabric.strategy.engine.meter
                 assert meter.to_device if where == "device" else meter.disk_read
+                assert meter.shortcuts["joint_update"] or case == "without_sync"
                 with pytest.raises(RuntimeError, match="fabric.backward"):
                     set_up(fabric)[0](torch.ones(1, WIDTH, device=fabric.device)).sum().backward()
                 fabric.strategy.run.close()

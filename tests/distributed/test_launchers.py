@@ -23,14 +23,14 @@ EXAMPLE = str(Path(__file__).parents[2] / "examples" / "multi_process.py")
 TWO_NODES = [sys.executable, EXAMPLE, "--nodes=2", "--devices=1"]
 
 
-def _loss(output):
-    (loss,) = re.findall(r"2 replicas, loss (\S+), equal weights: True", output)
+def _loss(output, replicas=2):
+    (loss,) = re.findall(rf"{replicas} replicas, loss (\S+), equal weights: True", output)
     return pytest.approx(float(loss), abs=2e-5)
 
 
-def _stock_example(rank):
+def _stock_example(rank, *arguments):
     children.send_output_to(f"{rank}.log")
-    sys.argv = [EXAMPLE]
+    sys.argv = [EXAMPLE, *arguments]
     with mock.patch.object(lightning_offload, "OffloadStrategy", lambda **options: DDPStrategy()):
         runpy.run_path(EXAMPLE, run_name="__main__")
 
@@ -107,10 +107,15 @@ def hosts():
         yield names
 
 
-def test_two_hosts(hosts, loss):
+@pytest.mark.parametrize("local", [1, 2])
+def test_two_hosts(hosts, local):
+    assert not any(ranks.launch(2 * local, _stock_example, f"--devices={2 * local}"))
+    loss = _loss(Path("0.log").read_text(), 2 * local).expected
+    command = [sys.executable, EXAMPLE, "--nodes=2", f"--devices={local}"]
     network = {"MASTER_ADDR": "192.0.2.1", "GLOO_SOCKET_IFNAME": "wire"}
     nodes = [
-        (["ip", "netns", "exec", name, *TWO_NODES], network | {"NODE_RANK": str(node)})
-        for node, name in enumerate(hosts)
+        (["ip", "netns", "exec", name, *command], network | {"NODE_RANK": str(node)}) for node, name in enumerate(hosts)
     ]
-    assert _loss(_run(*nodes)[0]) == loss
+    output = _run(*nodes)[0]
+    assert _loss(output, 2 * local) == loss
+    assert ("The 2 ranks of this node share" in output) == (local == 2)

@@ -14,6 +14,8 @@ from tests.distributed.cases import CASES
 PLACES = [where for where in ranks.MAPS if parity.DEVICE_COUNT > 1 or not where.startswith("device")]
 # The simulated accelerator has no sparse tensors.
 RUNS = [(case, where) for case in CASES for where in PLACES if case != "sparse" or not where.startswith("device")]
+# Their gradients are stepped as they are, outside the pipeline.
+APART = {"sparse"}
 
 
 def _train(rank, case, where):
@@ -27,6 +29,7 @@ def _train(rank, case, where):
         meter = trainer.strategy.engine.meter
         assert trainer.strategy.plan.offloads == ("resident" not in where)
         assert "resident" in where or (meter.to_device if where == "device" else meter.disk_read)
+        assert "resident" in where or meter.shortcuts["joint_update"] or case in APART
     if where.startswith("device"):
         assert trainer.strategy.root_device.index == rank
     outcome = parity.outcome(trainer, module)

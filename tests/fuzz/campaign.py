@@ -71,7 +71,7 @@ class Judge(ExitStack):
             self._process = self.enter_context(children.started(_serve, theirs, self._folder))
 
 
-def shrink(scenario, verdict, judge):
+def shrink(scenario, verdict, judge, fair=fair):
     """Return the plainest scenario found that fails in the same manner, and its verdict."""
     tried, shrunk = {scenario}, True
     while shrunk:

@@ -19,7 +19,7 @@ SHORTCUTS = ["late_update", "held_gradient", "cast_weight", "prefetch", "replay"
 SHORTCUTS += ["narrow_copy", "cached_weight", "summed_gradient", "host_lookup"]
 PATHS = ["offloaded", "by_device_budget", "by_ram_budget", *SHORTCUTS]
 # Tensors of a few kilobytes then take the paths of large ones, and the largest go in several pieces.
-_LOWERED = {
+LOWERED = {
     "SMALL": 256,
     "TINY": 64,
     "SMALLEST_ACTIVATION": 64,
@@ -122,13 +122,13 @@ def judge(scenario):
     try:
         expected = train_stock(scenario)
     except Exception as error:
-        return Verdict(refusal=_summary(error), details=traceback.format_exc(), raised=True)
+        return Verdict(refusal=summary(error), details=traceback.format_exc(), raised=True)
     weights = (value for label, (kind, value) in expected.items() if kind == "weight" and label.startswith("final"))
     try:
-        with mock.patch.multiple(tuning, **_LOWERED) if scenario.thresholds == "lowered" else nullcontext():
+        with mock.patch.multiple(tuning, **LOWERED) if scenario.thresholds == "lowered" else nullcontext():
             trainer, actual = _train_offloaded(scenario, 4 * sum(weight.nbytes for weight in weights))
     except Exception as error:
-        return Verdict(f"raised {_summary(error)}", details=traceback.format_exc(), raised=True)
+        return Verdict(f"raised {summary(error)}", details=traceback.format_exc(), raised=True)
     meter = parity.engine_of(trainer).meter
     counts = meter.shortcuts
     reached = [name for name in SHORTCUTS if counts.get(name)]
@@ -139,7 +139,7 @@ def judge(scenario):
     return Verdict(found[0] if found else None, details="\n".join(found), reached=tuple(reached))
 
 
-def _summary(error):
+def summary(error):
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = str(error).partition("\n")[0][:160]
     return f"{type(error).__name__} in {frame.name}: {message}"

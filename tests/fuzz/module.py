@@ -31,7 +31,7 @@ class Fuzzed(L.LightningModule):
         self.seen[label] = kind, value.detach().to("cpu", copy=True) if is_tensor else value
 
     def _data(self, count):
-        scenario, generator = self.scenario, torch.Generator().manual_seed(count)
+        scenario, generator = self.scenario, torch.Generator().manual_seed(count + 100 * self.global_rank)
         sizes = [scenario.rows * (3 if scenario.grows and index >= TURNING_POINT else 1) for index in range(count)]
         inputs = [torch.randn(size, scenario.width, generator=generator) for size in sizes]
         return torch.utils.data.DataLoader([(x, x.roll(1, 1).sin()) for x in inputs], batch_size=None)

@@ -6,7 +6,7 @@ import lightning as L
 import pytest
 import torch
 
-from tests.fuzz import campaign
+from tests.fuzz import campaign, ranks
 from tests.fuzz.actions import Action
 from tests.fuzz.comparing import SHORTCUTS, Verdict, differences, judge, train_stock
 from tests.fuzz.drawing import draw
@@ -120,6 +120,14 @@ def test_no_seed_differs_and_each_shortcut_is_taken():
     assert not differing, f"See why with: python -m tests.fuzz --shrink --seed {differing[0]}"
     assert reached["compared"] >= 0.95 * len(SEEDS)
     assert not [name for name in SHORTCUTS if not reached[name]]
+
+
+def test_no_seed_differs_on_two_ranks():
+    seeds = range(100, 130)
+    differing, reached = ranks.run(seeds)
+    assert not differing, "See why with: python -m tests.fuzz.ranks --shrink --verbose --seeds 100 130"
+    assert reached["compared"] >= 0.7 * len(seeds)
+    assert reached["joint_update"] >= reached["compared"] / 2
 
 
 @pytest.mark.parametrize("name", FOUND)

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Run:
         make_engine: Callable[..., Engine],
         precision: Precision,
         collective_device: torch.device | None,
+        timeout: timedelta,
     ) -> None:
         """`collective_device` is None without other ranks."""
         _close_abandoned()
@@ -54,7 +56,7 @@ class Run:
         self._announcer: Announcer | None = None
         self._planned_training: bool | None = None  # None while the plan is provisional, or lacks an optimizer.
         self._in_forward = self._saw_forward = False
-        self._thread = threading.get_ident()
+        self._thread, self._timeout = threading.get_ident(), timeout
 
     # Setting up
 
@@ -72,7 +74,7 @@ class Run:
         self._patches.enter_context(unscaling_through(self.engine.gradients, self._precision))
         if self._collective_device is None:
             return model
-        self.engine.replicate(self._root, self._collective_device)
+        self.engine.replicate(self._root, self._collective_device, self._timeout)
         replica = Replica(model)
         self._replicas[replica] = None
         for each in self._replicas:

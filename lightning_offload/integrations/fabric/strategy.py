@@ -116,7 +116,7 @@ class FabricOffloadStrategy(Processes, ParallelStrategy):
                 show_progress=self.is_global_zero,
             )
             device = self.collective_device if self.is_distributed else None
-            self.run = Run(self, self._own_settings(), make_engine, self.precision, device)
+            self.run = Run(self, self._own_settings(), make_engine, self.precision, device, self._timeout)
         return self.run
 
     @contextmanager

@@ -142,7 +142,7 @@ class OffloadStrategy(Processes, ParallelStrategy):  # type: ignore[misc]
             if (sync := layer_sync(self)) and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
                 model = sync.apply(model)
                 self._cleanup.callback(sync.revert, model)
-            self.engine.replicate(model, self.collective_device)
+            self.engine.replicate(model, self.collective_device, self._timeout)
         return model
 
     def setup_optimizers(self, trainer: Trainer) -> None:
