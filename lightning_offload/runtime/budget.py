@@ -73,7 +73,7 @@ class Proportions(NamedTuple):
     largest: int = 0  # The bytes of the largest one.
     classes: int = 0  # The most rows among those that are shaped like an output layer.
     width: int = 0  # The longest side of any other matrix.
-    temporary: int = 0  # The bytes of the largest cast or gradient of one that a block computes with.
+    temporary: int = 0  # The bytes of the largest copy or gradient of one that a block computes with.
 
     @classmethod
     def of(cls, layout: Layout, costs: Mapping[str, Cost]) -> "Proportions":
@@ -83,7 +83,7 @@ class Proportions(NamedTuple):
             max((each.numel() * each.element_size() for each in weights), default=0),
             max((len(each) for each in weights if is_vocabulary(each)), default=0),
             max((max(each.shape[is_vocabulary(each) :]) for each in weights if each.ndim == 2), default=0),
-            max((cost.narrow or cost.grad for cost in computed), default=0),
+            max((cost.narrow or cost.weight for cost in computed), default=0),
         )
 
 
