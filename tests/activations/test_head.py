@@ -99,6 +99,7 @@ PRECISIONS = {  # The operands' dtype, autocast's, and the tolerance.
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=400, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     steps=st.lists(st.sampled_from(list(STEPS)), max_size=5),

@@ -157,6 +157,7 @@ def test_looked_at(name, when):
     assert compare(use)
 
 
+@pytest.mark.slow
 @settings(max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     chain=st.lists(st.sampled_from([*STEPS.items(), *CHANGES.items()]), max_size=4),
@@ -203,6 +204,7 @@ def test_cpp_that_takes_the_address_first_gets_an_error_and_the_remedy_works():
     torch.testing.assert_close(torch.from_dlpack(to_dlpack(logits)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "compiler", [partial(torch.compile, backend="aot_eager"), lambda f: torch.jit.trace(f, torch.ones(1))]
 )

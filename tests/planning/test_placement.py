@@ -89,6 +89,7 @@ def test_plans_cover_every_tensor_and_respect_budgets_and_ties(problem):
     assert plan == planned(**problem) and json.dumps(plan.to_dict()) and str(plan)
 
 
+@pytest.mark.slow
 @quick
 @given(problems())
 def test_the_smallest_budgets_work_together(problem):
@@ -97,6 +98,7 @@ def test_the_smallest_budgets_work_together(problem):
     planned(**problem | {"budgets": problem["budgets"] | smallest})
 
 
+@pytest.mark.slow
 @quick
 @given(problems())
 def test_one_byte_less_than_the_advice_fails(problem):
@@ -108,6 +110,7 @@ def test_one_byte_less_than_the_advice_fails(problem):
             planned(**problem | {"budgets": problem["budgets"] | {error.place: error.smallest - 1}})
 
 
+@pytest.mark.slow
 @quick
 @given(problems())
 def test_a_plans_map_can_be_passed_back(problem):
@@ -116,6 +119,7 @@ def test_a_plans_map_can_be_passed_back(problem):
     assert planned(**problem).device_map == device_map
 
 
+@pytest.mark.slow
 @quick
 @given(problems(), st.data())
 def test_explicit_maps_are_obeyed_within_budget(problem, data):

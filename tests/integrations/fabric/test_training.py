@@ -221,6 +221,7 @@ def test_logits_that_the_model_returns_run_in_chunks(precision, reviews):
 ACTIONS = st.lists(st.sampled_from(["train", "hold", "evaluate", "step", "clip", "zero", "save", "load"]), max_size=12)
 
 
+@pytest.mark.slow
 @settings(max_examples=10, deadline=None, derandomize=True, database=None)
 @given(ACTIONS)
 def test_any_order_of_calls(actions):
