@@ -60,7 +60,17 @@ class Prefetcher:
         if not group.weights.is_at_hand:
             group.finish_update()
             group.weights.fetch()
+            self._make_room(group)
             group.weights.upload(needed=True)
+
+    def _make_room(self, needed: ParamGroup) -> None:
+        """The copies for later blocks may lie so that a large one, such as an output layer, fits in no gap."""
+        for block in self._held[:0:-1]:
+            if not needed.weights.lacks_room:
+                return
+            for group in block.groups:
+                if group not in self._held[0].groups and group is not needed and group.weights.is_at_hand:
+                    group.weights.release()
 
     def _prefetch(self, block: Block, uploads: bool) -> None:
         if block.has_loose:

@@ -255,6 +255,13 @@ class Weights:
         lease.after, self._lease, self._source, self._jobs, self.state = [copy.event], lease, None, [], Fetch.UPLOADED
         self._waiting_stream = None
 
+    @property
+    def lacks_room(self) -> bool:
+        """Whether what has been fetched would have to go up into memory from torch's allocator."""
+        if self._source is None or self.cached_bytes == self._source.nbytes:
+            return False
+        return not self._device.weights.has_room(self._source.nbytes)
+
     def _lease_for(self, nbytes: int, needed: bool) -> Lease | None:
         staging, cache = self._device.weights, self._cache
         # The model may have kept a stand-in, whose values must not change.

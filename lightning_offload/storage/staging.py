@@ -40,20 +40,28 @@ class StagingBuffer:
     def _allocate(self, nbytes: int) -> UntypedStorage:
         return torch.empty(nbytes, dtype=torch.uint8, device=self._streams.device).untyped_storage()
 
+    def _find(self, nbytes: int) -> tuple[int, int] | None:
+        self._reclaim()
+        size = round_up(nbytes, ALIGNMENT)
+        taken = [(each.start, each.stop) for each in self._lent if each.start is not None]
+        for start in (0 if self._rewinds and not taken else self._cursor, 0, *(stop for _, stop in taken)):
+            stop = start + size
+            if stop <= self.nbytes and all(stop <= low or high <= start for low, high in taken):
+                return start, stop
+        return None
+
+    def has_room(self, nbytes: int) -> bool:
+        with self._lock:
+            return self._find(nbytes) is not None
+
     def take(self, nbytes: int) -> Lease | None:
         """Lend memory if there is room."""
         with self._lock:
-            self._reclaim()
-            size = round_up(nbytes, ALIGNMENT)
-            taken = [(each.start, each.stop) for each in self._lent if each.start is not None]
-            for start in (0 if self._rewinds and not taken else self._cursor, 0, *(stop for _, stop in taken)):
-                stop = start + size
-                if stop <= self.nbytes and all(stop <= low or high <= start for low, high in taken):
-                    lease = Lease(self._memory[start : start + nbytes], start, stop, self._last_users(start, stop))
-                    self._lent.append(lease)
-                    self._cursor = stop
-                    return lease
-            return None
+            if (found := self._find(nbytes)) is None:
+                return None
+            start, self._cursor = found
+            self._lent.append(lease := Lease(self._memory[start : start + nbytes], *found, self._last_users(*found)))
+            return lease
 
     def demand(self, nbytes: int) -> Lease:
         """Lend memory, from torch's allocator if there is no room."""

@@ -52,12 +52,12 @@ def test_an_endless_pass_is_remembered_only_so_far(monkeypatch):
 
 
 @contextmanager
-def prefetching(accelerated, lookahead, room=8):
+def prefetching(accelerated, lookahead, room=8, sizes=(1,) * 5):
     """Yield five blocks, whose weights all equal their block's number, and a prefetcher at the start of a pass."""
     with bench(accelerated) as made:
         blocks = []
-        for number in range(5):
-            module = nn.Linear(32, 32, bias=False)
+        for number, size in enumerate(sizes):
+            module = nn.Linear(32, 32 * size, bias=False)
             nn.init.constant_(module.weight, number)
             group = made.group([module.weight], "cpu" if accelerated else "disk")
             blocks.append(Block(str(number), module, made.device, groups=[group]))
@@ -110,6 +110,14 @@ def test_a_wrong_guess_or_a_full_buffer_still_gives_each_block_its_weights(room)
         for number in (3, 0, 4, 4, 1, 3, 2):
             prefetcher.visit(blocks[number])
             assert on_device(blocks[number]) == [number] and states(blocks).count("U") <= min(4, room + 2)
+
+
+def test_a_large_block_takes_the_place_of_early_copies_that_split_the_buffer():
+    with prefetching(True, 2, room=9, sizes=(2, 2, 2, 2, 5)) as (blocks, prefetcher):
+        held = torch.accelerator.memory_allocated(0)
+        for number in [0, 1, 2, 3, 4, 3, 2, 1] * 3:
+            prefetcher.visit(blocks[number])
+            assert torch.accelerator.memory_allocated(0) <= held and on_device(blocks[number]) == [number]
 
 
 def test_weights_with_an_alias_are_not_copied_early():
