@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 
@@ -96,6 +97,10 @@ def _report(run: Run, pipe) -> None:
 
 
 def model(run: Run) -> Outcome:
+    return start(run)()
+
+
+def start(run: Run) -> Callable[[], Outcome]:
     """Fork, so that imports are paid once and no run inherits another's memory. The caller must run no backward."""
     sim.install()
     build(replace(run.case, model=replace(run.case.model, layers=1), checkpointing=False).shrunk(run.shrink))
@@ -106,12 +111,16 @@ def model(run: Run) -> Outcome:
     process = context.Process(target=_report, args=(run, sender))
     process.start()
     sender.close()
-    try:
-        return receiver.recv()
-    except EOFError:
-        return Outcome(note="failed: its process died")
-    finally:
-        process.join()
+
+    def finish() -> Outcome:
+        try:
+            return receiver.recv()
+        except EOFError:
+            return Outcome(note="failed: its process died")
+        finally:
+            process.join()
+
+    return finish
 
 
 def model_peer(run: Run) -> Outcome:
