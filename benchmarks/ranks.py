@@ -10,7 +10,6 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from statistics import median
 
 import psutil
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
@@ -30,7 +29,7 @@ class Totals:
 
     step: float
     written: float  # In a step.
-    in_files: float  # In offload files and shared RAM, as the median over the last third of the run.
+    in_files: float  # In offload files and shared RAM, at most, after the warm-up.
     peak_memory: int  # With the page cache of the offload files.
     libraries: int
 
@@ -47,12 +46,12 @@ def _start(job: Job, folder: Path, rank: int, port: int) -> subprocess.Popen:
 
 
 def _look(processes: list[subprocess.Popen], folder: Path) -> tuple[int, int]:
-    """Return the bytes in the ranks' files, and all that they hold in RAM but for libraries."""
+    """Return the bytes in the ranks' files, or 0 outside the steady steps, and their RAM but for libraries."""
     found = (path for each in processes for path in open_files(each.pid, (str(folder / "offload"), _IN_RAM)))
     files = {(status.st_dev, status.st_ino): (path, status) for path in found if (status := os.stat(path))}
     private = sum((memory := psutil.Process(each.pid).memory_info()).rss - memory.shared for each in processes)
     in_files = sum(512 * status.st_blocks for _, status in files.values())
-    return in_files, private + sum(cached_bytes(path) for path, _ in files.values())
+    return in_files * (folder / "steady").exists(), private + sum(cached_bytes(path) for path, _ in files.values())
 
 
 def measure(job: Job, scratch: Path) -> Totals:
@@ -71,11 +70,10 @@ def measure(job: Job, scratch: Path) -> Totals:
                 each.kill()
                 each.wait()
         results = [Result(**json.loads(path.read_text())) for path in folder.glob("result*.json")]
-    held = [size for size, _ in looks if size] or [0]
     return Totals(
         step=max(each.step for each in results),
         written=sum(each.written for each in results),
-        in_files=median(held[2 * len(held) // 3 :]),
+        in_files=max(size for size, _ in looks),
         peak_memory=max(size for _, size in looks) + results[0].libraries,
         libraries=results[0].libraries,
     )
@@ -83,7 +81,7 @@ def measure(job: Job, scratch: Path) -> Totals:
 
 def held_and_written(scratch: Path, model: str) -> Table:
     """With all on disk, and with RAM too. On one rank RAM isn't a file, but the state is as large as on disk."""
-    base = Job("strategy", model, tokens=32, checkpointing=False, warm_up=3, steps=5)
+    base = Job("strategy", model, tokens=32, checkpointing=False, warm_up=2, steps=2)
     homes = {"disk": {"": "disk"}, "RAM and disk": {"": "disk", "model.model.layers": "cpu"}}
     table, one = [], None
     for name, ranks in (("disk", 1), ("disk", 2), ("disk", 4), ("RAM and disk", 2), ("RAM and disk", 4)):

@@ -32,6 +32,7 @@ class Clock(L.Callback):
 
     def __init__(self, job: Job, folder: Path):
         self.weights = folder.parent / f"weights-{job.model}"
+        self.steady = folder / "steady"  # It exists from the end of the warm-up to the last mark.
         self.job, self.began, self.marks, self.meter = job, time.perf_counter(), [], None
 
     def mark(self):
@@ -47,6 +48,10 @@ class Clock(L.Callback):
             else {}
         )
         self.marks.append((time.perf_counter(), io.read_bytes if io else 0, io.write_bytes if io else 0, meter))
+        if len(self.marks) == self.job.warm_up + 1:
+            self.steady.touch()
+        elif len(self.marks) == self.job.warm_up + self.job.steps + 1:
+            self.steady.unlink(missing_ok=True)
 
     def on_train_batch_start(self, trainer, module, batch, index, *_):
         owners = [owner for owner in (trainer.strategy, *trainer.callbacks) if hasattr(owner, "engine")]

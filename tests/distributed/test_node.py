@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_offload import OffloadStrategy
 from lightning_offload.optim import pipeline
 from tests import parity
 from tests.distributed import ranks
@@ -63,6 +65,20 @@ def test_ranks_hold_and_write_what_one_does(where, count):
     (held, written), (held_by_one, written_by_one) = torch.load(f"{count}.pt"), torch.load("1.pt")
     assert 0.9 * held_by_one < held < 1.15 * held_by_one
     assert 0.9 * written_by_one <= written <= 1.15 * written_by_one
+
+
+def _within_half_each(rank):
+    module = Measured(12, 1024)  # 100 MiB of weights, and 400 of state in all.
+    budget = psutil.Process().memory_info().rss + 500 * MIB
+    strategy = OffloadStrategy({"": "cpu", "net.12": "disk"}, {"cpu": budget})
+    trainer, held, written = _fit(module, "disk", 2, strategy=strategy)
+    assert written < trainer.strategy.plan.resident["disk"], "together they write less than one would alone"
+    assert 380 * MIB < held < 440 * MIB
+    assert trainer.strategy.engine.peaks()["cpu"] <= budget
+
+
+def test_shared_ram_counts_for_its_owner_alone():
+    assert ranks.launch(2, _within_half_each) == [0, 0]
 
 
 def _lose_an_owner(rank, victim, killed):
