@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lightning_offload.activations.saved import Saved, Source
 
 
-class Ledger:
+class ByteCounts:
     """Bytes in each place now, and the most there have been."""
 
     def __init__(self) -> None:
@@ -30,15 +30,15 @@ class Ledger:
 
 
 class Entry:
-    """Counts in a ledger for as long as it exists."""
+    """Adds to the counts for as long as it exists."""
 
     __slots__ = ("_now", "_place", "_nbytes")
 
-    def __init__(self, ledger: Ledger, place: Place, nbytes: int) -> None:
-        self._now, self._place, self._nbytes = ledger.now, place, nbytes
-        total = ledger.now[place] = ledger.now[place] + nbytes
-        if total > ledger.peak[place]:
-            ledger.peak[place] = total
+    def __init__(self, counts: ByteCounts, place: Place, nbytes: int) -> None:
+        self._now, self._place, self._nbytes = counts.now, place, nbytes
+        total = counts.now[place] = counts.now[place] + nbytes
+        if total > counts.peak[place]:
+            counts.peak[place] = total
 
     def __del__(self) -> None:
         self._now[self._place] -= self._nbytes
@@ -52,7 +52,9 @@ class Stash:
     _jobs: tuple[Job, ...] = ()
     counted: Entry | None = None
 
-    def __init__(self, storage: UntypedStorage, place: Place, host: Host, device: Device | None, kept: Ledger) -> None:
+    def __init__(
+        self, storage: UntypedStorage, place: Place, host: Host, device: Device | None, kept: ByteCounts
+    ) -> None:
         self._host, self._streams, self._kept = host, device and device.streams, kept
         self.place, self.key, self.nbytes = place, id_of_storage(storage), storage.nbytes()
         self.views: list[weakref.ref[Saved]] = []

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 import torch
 from torch import Tensor, UntypedStorage
 
-from lightning_offload.activations.offload import Entry, Ledger, Stash
+from lightning_offload.activations.offload import ByteCounts, Entry, Stash
 from lightning_offload.activations.recording import Recorder
 from lightning_offload.activations.saved import Saved, SavedWeight
 from lightning_offload.activations.transforms import Transforms
@@ -57,7 +57,7 @@ class Activations:
         self._lock = threading.RLock()
         self.allowance: dict[Place, int] = {}
         self.offloaded = self._owed = 0.0  # The share of the blocks that are offloaded rather than recomputed.
-        self.kept, self.needed = Ledger(), Ledger()
+        self.kept, self.needed = ByteCounts(), ByteCounts()
         self.largest: Counter[Place] = Counter()
         self._sizes: dict[Block, int] = {}
         self._disk = Pool(lambda nbytes: host.disk.allocate(nbytes).storage())

@@ -106,6 +106,8 @@ class Replayed:
 
 
 class AddressWatch(TorchFunctionMode):
+    """Marks a tape as incomplete when the block asks for an address, through which it could write unseen."""
+
     def __init__(self, tape: "Tape") -> None:
         super().__init__()
         self._tape = tape
@@ -124,6 +126,8 @@ class AddressWatch(TorchFunctionMode):
 
 
 class Tape(EagerDispatchMode):
+    """The operators of one call of a block: see Note [Replay]."""
+
     def __init__(self, outside: Callable[[Tensor], Outside | None], meter: Meter) -> None:
         """`outside` takes care of a tensor that no recorded operator has made, or returns None if it can't."""
         super().__init__()

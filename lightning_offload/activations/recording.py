@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from lightning_offload.activations.offload import Entry, Ledger, Stash
+from lightning_offload.activations.offload import ByteCounts, Entry, Stash
 from lightning_offload.activations.recompute import AddressWatch, Outside, Tape
 from lightning_offload.activations.saved import ResidentWatcher, SavedWeight
 from lightning_offload.compat import torch as compat
@@ -22,11 +22,13 @@ from lightning_offload.storage.tensors import flat_over, reach
 
 
 class Recorder:
+    """Knows which blocks' tapes have been verified, and which blocks can't be recomputed."""
+
     def __init__(
         self, meter: Meter, stash: Callable[..., Stash], owner_of: Callable[[UntypedStorage], Tensor | None]
     ) -> None:
         self._meter, self._stash, self._owner_of = meter, stash, owner_of
-        self.snapshots, self.residents = Ledger(), ResidentWatcher()
+        self.snapshots, self.residents = ByteCounts(), ResidentWatcher()
         self._shared: WeakKeyDictionary[UntypedStorage, ref[Stash]] = WeakKeyDictionary()
         self._verified: set[tuple[Block, int]] = set()
         self._refused: set[Block] = set()

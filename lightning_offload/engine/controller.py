@@ -2,30 +2,26 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_offload.activations.logits import DeferLargeLogits
-from lightning_offload.compat.torch import in_backward, internal, plain_torch
-from lightning_offload.distributed.node import Node, describe_sharing
+from lightning_offload.compat.torch import in_backward, plain_torch
+from lightning_offload.distributed.node import Node
 from lightning_offload.engine.executor import Executor
 from lightning_offload.engine.overrun import Overrun
+from lightning_offload.engine.planner import Job, Planner
 from lightning_offload.planning import tuning
-from lightning_offload.planning.blocks import Layout, split_model
+from lightning_offload.planning.blocks import Layout
 from lightning_offload.planning.budgets import default_budgets, margin
-from lightning_offload.planning.choosing import Goal
-from lightning_offload.planning.costs import Cost, autocast_weights, count_costs
-from lightning_offload.planning.guessing import guess_workload
 from lightning_offload.planning.optimizers import is_streamed
-from lightning_offload.planning.placement import Plan, make_plan
+from lightning_offload.planning.placement import Plan
 from lightning_offload.planning.sizes import BudgetError, Place
 from lightning_offload.runtime.batch_size import BatchSize
-from lightning_offload.runtime.budget import BYTES_PER_LOGIT, Budget, Held, Make, Needs, Proportions, Sizes
+from lightning_offload.runtime.budget import BYTES_PER_LOGIT, Budget, Held, Make, Needs, Sizes
 from lightning_offload.runtime.placement import Inputs, Progress
 from lightning_offload.runtime.schedule import Schedule
 from lightning_offload.runtime.settings import Settings
@@ -34,15 +30,6 @@ from lightning_offload.storage.gauge import DeviceGauge, HostGauge
 from lightning_offload.storage.heap import keeping_free_pages, trim_heap
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.spill import SpillInHooks
-
-
-class Job(NamedTuple):
-    """What a run does."""
-
-    model: nn.Module
-    training: bool
-    autocasts: bool
-    compact: bool  # Whether gradients may stay in 16 bits.
 
 
 class Controller:
@@ -59,7 +46,7 @@ class Controller:
         on_plan: Callable[[Plan], None],
     ) -> None:
         self._settings, self._devices, self._meter = settings, devices, host.meter
-        self._optimizers, self._on_plan, self._local_ranks = optimizers, on_plan, local_ranks
+        self._optimizers, self._on_plan = optimizers, on_plan
         self._indices = [device.index for device in devices if device.type != "cpu"]
         self.budget = Budget(
             default_budgets(self._indices, local_ranks) | settings.max_memory, self._indices or ["cpu"]
@@ -70,12 +57,12 @@ class Controller:
         self.gauges: dict[Place, HostGauge | DeviceGauge] = {"cpu": self.host_gauge}
         self.gauges.update(self._device_gauges.items())
         self.executor = Executor(host, devices, settings.activations, progress, self._has_ram, self._relieve)
+        self._planner = Planner(settings, self.executor, self.budget, local_ranks, optimizers)
         self.in_hooks = SpillInHooks(host, self.host_gauge, self._room_for_hooks)
         self.node: Node | None = None  # Set where the ranks of a node share their state.
         self.plan: Plan | None = None
         self.inputs: Inputs | None = None
         self._job: Job | None = None
-        self._widened: set[Tensor] = set()  # Planned with 16-bit gradients, which were then read or added to.
         self._signature: object = None  # Of the model that the plan was made for.
         self._unallocated = 0  # The state that the plan puts in RAM, and the first step has yet to make.
         self._left_by_hooks: Sizes = {}  # As much of that as the base has.
@@ -103,23 +90,12 @@ class Controller:
         self._job, self.schedule = job, Schedule(job.training)
         self.executor.quiesce()
         warm_up = tuning.CUDA_WARM_UP if self._devices[0].type == "cuda" else tuning.WARM_UP
-        self.budget.start(self._measure_base(self._layout()), warm_up)
+        self.budget.start(self._measure_base(self._planner.layout(job)), warm_up)
         self._replan(keep_devices=False, announce=not provisional)
 
-    def _layout(self) -> Layout:
-        assert self._job is not None
-        return split_model(self._job.model, self._settings.no_split_module_classes, self._settings.device_map)
-
     def _sign(self) -> object:
-        """Sum up what a plan depends on and the user's code may change between batches."""
         assert self._job is not None and self.inputs is not None
-        sizes = [len(group["params"]) for optimizer in self._optimizers() for group in optimizer.param_groups]
-        groups, tensors = self.executor.groups, self.inputs.layout.tensors.values()
-        with internal():
-            params = (each for each in tensors if isinstance(each, nn.Parameter))
-            trainable = [(param.requires_grad, type(param) is nn.UninitializedParameter) for param in params]
-        changed = [group.gradients.is_wider_than_planned or not group.is_regular for group in groups]
-        return sizes, trainable, any(changed), len(list(self._job.model.modules())) if groups else 0
+        return self._planner.signature(self._job, self.inputs.layout)
 
     def _replan(self, keep_devices: bool = True, announce: bool = True) -> None:
         executor = self.executor
@@ -142,49 +118,8 @@ class Controller:
             self._on_plan(self.plan)
 
     def _solve(self, keep_devices: bool) -> tuple[Make, Inputs]:
-        """Return the planner for the model and the optimizers as they are now."""
         assert self._job is not None
-        job, layout, optimizers = self._job, self._layout(), list(self._optimizers())
-        streamed = list(filter(is_streamed, optimizers))
-        cast = autocast_weights(layout) if job.autocasts else set()
-        for group in self.executor.groups:
-            self._widened.update(group.params if group.gradients.is_wider_than_planned else ())
-        compact = {key for key in cast if len(layout.names[key]) == 1 and layout.tensors[key] not in self._widened}
-        if not (job.compact and streamed == optimizers and self.executor.placement.uses_guards):
-            compact = set()
-        costs = count_costs(
-            layout, optimizers, training=job.training, cast=cast, compact=compact, on_cpu=not self._indices
-        )
-        node = self.node if job.training else None
-        costs = costs if node is None else node.assign(layout, costs, optimizers)
-        goal = self._goal(layout, costs) if self.executor.placement.uses_guards else None
-        self.budget.model = Proportions.of(layout, costs)
-
-        def make(budgets: Sizes, overhead: Sizes, activations: Sizes) -> Plan:
-            plan = make_plan(
-                layout,
-                costs,
-                devices=self._indices,
-                budgets=budgets,
-                overhead=overhead,
-                activations=activations,
-                device_map=self._settings.device_map,
-                runs_on=self.plan.runs_on if self.plan and keep_devices and self.plan.offloads else None,
-                state_on_disk=self._settings.state_on_disk,
-                goal=goal,
-            )
-            return describe_sharing(plan, self._local_ranks, node, costs, optimizers) if job.training else plan
-
-        return make, Inputs(layout, costs, optimizers, streamed, cast, compact, job.training)
-
-    def _goal(self, layout: Layout, costs: Mapping[str, Cost]) -> Goal:
-        executor, needs = self.executor, self.budget.expected(self.schedule.size)
-        saved = sum(each.running + each.saved for each in needs.values())
-        may_recompute = not executor.activations.recorder.has_refused
-        workload = guess_workload(
-            layout, costs, self.schedule.size.tokens, saved, executor.backwards_per_step, may_recompute
-        )
-        return Goal(workload, executor.devices[next(iter(executor.devices))].machine, is_measured=bool(needs))
+        return self._planner.pose(self._job, self.schedule.size, self.node, self.plan if keep_devices else None)
 
     def _apply(self, plan: Plan, inputs: Inputs) -> None:
         earlier, self.plan, self.inputs = self.plan, plan, inputs
@@ -406,7 +341,8 @@ class Controller:
         self.schedule, self._signature, self._error = Schedule(self._job.training), None, None
 
     def close(self) -> None:
-        self._job, self.inputs, self._widened = None, None, set()
+        self._job = self.inputs = None
+        self._planner.close()
         self.host_gauge.watch(self.is_tight)
         with self._heap:
             self.executor.close()

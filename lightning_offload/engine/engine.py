@@ -17,8 +17,9 @@ from lightning_offload.compat.torch import apply_to_tensors, never_compiled, pla
 from lightning_offload.distributed.node import Node, connect
 from lightning_offload.distributed.replicas import Replicas
 from lightning_offload.distributed.updates import JointUpdates
-from lightning_offload.engine.controller import Controller, Job
+from lightning_offload.engine.controller import Controller
 from lightning_offload.engine.generation import caching_weights
+from lightning_offload.engine.planner import Job
 from lightning_offload.optim.hooks import StepHooks
 from lightning_offload.planning.optimizers import is_twin
 from lightning_offload.planning.result import Plan

@@ -46,6 +46,8 @@ class Part:
 
 @dataclass(eq=False)
 class Update:
+    """One group's share of a step, from when it is queued until its last piece is written."""
+
     optimizer: Optimizer  # A twin, with the attributes that the optimizer had when the step was called.
     traits: Traits
     group: ParamGroup

@@ -37,6 +37,8 @@ class Owners(Protocol):
 
 
 class Stepper:
+    """Takes the place of a streamed optimizer's step."""
+
     def __init__(self, host: Host, pipeline: Pipeline) -> None:
         self._host, self._pipeline = host, pipeline
         self.shares = Shares(host, pipeline)

@@ -29,6 +29,8 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 
 
 class Access(Enum):
+    """What a call may do to a tensor, from the least to the most."""
+
     READ = 1
     WRITE = 2  # Or anything that isn't recognised.
     REPLACE = 3  # The tensor may get other memory, or another shape or dtype.

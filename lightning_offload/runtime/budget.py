@@ -88,6 +88,8 @@ class Proportions(NamedTuple):
 
 
 class Budget:
+    """The limits, and all that has been measured against them."""
+
     def __init__(self, limits: Mapping[Place, int], computes: Sequence[Place]) -> None:
         self.limits, self.computes = dict(limits), computes
         self.base: Sizes = {}

@@ -27,6 +27,8 @@ _LONGEST_DOT = 1 << 18
 
 @dataclass(eq=False)
 class Held:
+    """What is known of a held gradient without reading it."""
+
     norm: Tensor | None = None
     edits: tuple[Edit, ...] = ()
     factor: float | None = 1.0  # By which the edits since `norm` was taken have changed it, if that is known.

@@ -13,19 +13,17 @@ A backward inside another, such as a reentrant checkpoint's, completes a gradien
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from lightning_offload.compat.torch import backward_id, gradient_hooks, internal, plain_torch
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
+from lightning_offload.runtime.accumulators import Accumulators
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.gradient_sender import GradientSender
 from lightning_offload.runtime.gradient_store import Gradient, GradientStore, Held, Rows, expand, on_host
@@ -35,18 +33,11 @@ from lightning_offload.storage.tensors import has_storage, is_aliased
 
 
 class GradientState(Enum):
+    """What `.grad` is."""
+
     NONE = 1
     HELD = 2
     REAL = 3
-
-
-@dataclass(eq=False)
-class _Accumulator:
-    """Autograd's node for one parameter, held so that it and our hooks on it stay."""
-
-    node: Any
-    node_hooks: Any
-    handles: ExitStack
 
 
 class _Arrival(NamedTuple):
@@ -73,7 +64,7 @@ class Gradients(Watcher):
         self._complete: set[int] = set()  # Shown, and not yet merged into `store`.
         self._any_dropped = False
         self._shown: dict[int, weakref.ref[Tensor]] = {}
-        self._accumulators: dict[int, _Accumulator] = {}
+        self._accumulators = Accumulators(params, self._before_accumulating, self._after_accumulating)
         self.sender = GradientSender(cells, self._dtype, device)
         self.trains = self.planned_compact = self.is_forked = False
         # Set while replicas reduce: it may take a fresh gradient straight from the device.
@@ -106,17 +97,13 @@ class Gradients(Watcher):
         return self.trains * largest * (2 if self.planned_compact else self._dtype.itemsize)
 
     def examine(self, index: int, is_regular: bool) -> None:
-        """Follow a parameter whose `.data` may have been set: with another dtype it has another node."""
-        param, known = self._params[index], self._accumulators.get(index)
-        wanted = self.trains and is_regular and (param.requires_grad or known is not None)
-        if known is not None and not (wanted and (not param.requires_grad or known.node is _node_of(param))):
+        """Follow a parameter whose `.data` may have been set."""
+        wanted, accumulators = self.trains and is_regular, self._accumulators
+        if index in accumulators and (not wanted or accumulators.is_replaced(index)):
             self.reveal()
-            self._accumulators.pop(index).handles.close()
-        if wanted and param.requires_grad and index not in self._accumulators:
-            node, handles = _node_of(param), ExitStack()
-            before = handles.enter_context(node.register_prehook(partial(self._before_accumulating, index)))
-            handles.enter_context(param.register_post_accumulate_grad_hook(partial(self._after_accumulating, index)))
-            self._accumulators[index] = _Accumulator(node, before.hooks_dict_ref(), handles)
+            accumulators.unhook(index)
+        if wanted and index not in accumulators and self._params[index].requires_grad:
+            accumulators.hook(index)
 
     def is_hooked(self, index: int) -> bool:
         return index in self._accumulators
@@ -145,15 +132,10 @@ class Gradients(Watcher):
 
     def offer(self, index: int, grad: Gradient, node: Any) -> bool:
         """Take the gradient from one use of a weight, unless autograd has to. Call it from anywhere."""
-        known = self._accumulators.get(index)
-        if known is None or known.node is not node or self.is_forked:
+        if self.is_forked:
             return False
         with internal(), self._device.lock:
-            param = self._params[index]
-            before, after = gradient_hooks(param)
-            if before or len(after) > 1 or len(known.node_hooks) > 1:
-                return False
-            if not (_is_plain(grad) and param.requires_grad and guards.work()):
+            if not (self._accumulators.is_unwatched(index, node) and self._may_show(index) and _is_plain(grad)):
                 return False
             self._follow_backward(index)
             if (earlier := self._device.arrived) is not None:
@@ -210,8 +192,7 @@ class Gradients(Watcher):
         self._add_to_real(index, sum((on_host(part, cell) for part in others), total))
 
     def _may_hold(self, index: int, grad: Gradient) -> bool:
-        param = self._params[index]
-        if not guards.work() or len(gradient_hooks(param)[1]) > 1 or not param.requires_grad:
+        if not self._may_show(index):
             return False
         with self._device.lock:
             return _is_plain(grad) and self.state(index) is not GradientState.REAL and self._has_no_real()
@@ -282,7 +263,7 @@ class Gradients(Watcher):
 
     def give(self, index: int, grad: Tensor) -> bool:
         """Add a complete gradient, unless the caller has to add it to a real one."""
-        if index not in self._accumulators or not self._may_hold(index, grad):
+        if not self._may_hold(index, grad):
             self.reveal()
             return False
         self._receive(index, grad, True)
@@ -446,8 +427,7 @@ class Gradients(Watcher):
         """Let go of the parameters, without the gradients that are still held."""
         self.trains = False
         self.sender.drop()
-        while self._accumulators:
-            self._accumulators.popitem()[1].handles.close()
+        self._accumulators.close()
         with internal():
             for index, reference in self._shown.items():
                 if (grad := reference()) is not None:
@@ -462,10 +442,6 @@ class Gradients(Watcher):
 
 def _is_plain(grad: Gradient) -> bool:
     return has_storage(grad.values if isinstance(grad, Rows) else grad)
-
-
-def _node_of(param: Tensor) -> Any:
-    return get_gradient_edge(param).node
 
 
 @cache

@@ -62,6 +62,8 @@ class _Thread(threading.local):
 
 
 class Router:
+    """Hears from the guards of each use of an offloaded weight, and knows which block each thread is running."""
+
     def __init__(self, prefetchers: dict[Device, Prefetcher], run: Runner, give_up_guards: Callable[[], None]) -> None:
         self._prefetchers, self._run, self.give_up_guards = prefetchers, run, give_up_guards
         self._thread = _Thread()

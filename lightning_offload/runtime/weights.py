@@ -21,6 +21,8 @@ from lightning_offload.storage.tensors import flat, flat_over, is_aliased, leave
 
 
 class Fetch(Enum):
+    """How far a group's weights are on their way to where they compute."""
+
     HOME = 1
     READING = 2  # From the disk, or into a pinned buffer.
     UPLOADED = 3  # The copy to the device has been started.

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import lightning_offload
-from lightning_offload.activations.offload import Ledger, Stash
+from lightning_offload.activations.offload import ByteCounts, Stash
 from lightning_offload.compat.torch import plain_torch
 from lightning_offload.optim.workspaces import DeviceWorkspace
 from lightning_offload.planning import tuning, working
@@ -114,7 +114,7 @@ def reuse_by_a_kernel(memory):
 
 
 def stashed(on, value, hops=""):
-    stash = Stash(filled(value).untyped_storage(), 0, on.host, on, Ledger())
+    stash = Stash(filled(value).untyped_storage(), 0, on.host, on, ByteCounts())
     for hop in hops.split():
         stash.start_back() if hop == "back" else stash.send_away(Pool(lambda n: on.host.disk.allocate(n).storage()))
     return stash
