@@ -298,6 +298,11 @@ _NO_HOOK = -1  # The id of no hook.
 _JIT_IGNORED = "__jit_ignored_attributes__"
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Tell whether a module has any of its own, or there are some for all modules."""
+    return any(module._get_backward_hooks()) or bool(module._get_backward_pre_hooks())
+
+
 def compiled_child(module: nn.Module) -> nn.Module | None:
     """Return the module inside a wrapper that `torch.compile` has made."""
     children = module._modules

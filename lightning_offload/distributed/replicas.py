@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from lightning_offload.bucket import AsyncGradientBucket
-from lightning_offload.compat.torch import at_end_of_backward, internal, plain_torch
+from lightning_offload.compat.torch import at_end_of_backward, gradient_hooks, has_backward_hooks, internal, plain_torch
 from lightning_offload.distributed.averages import SharedAverages
 from lightning_offload.distributed.node import Node
 from lightning_offload.distributed.stopping import Stopping
@@ -43,9 +43,17 @@ class _Batch:
 
 
 class Replicas:
-    def __init__(self, placement: Placement, host: Host, device: torch.device, node: Node | None) -> None:
+    """Reduces gradients while backward runs, which takes them out of `.grad` until their averages arrive.
+
+    DDP shows each rank its own until backward ends. So where a hook may look, reducing begins only then.
+    """
+
+    def __init__(
+        self, model: nn.Module, placement: Placement, host: Host, device: torch.device, node: Node | None
+    ) -> None:
         """`device` is where the backend wants the tensors of a collective."""
-        self._placement, self._host, self._device = placement, host, device
+        self._model, self._placement, self._host, self._device = model, placement, host, device
+        self._has_hooks = self._others_have_hooks = False
         self.node, self.averages = node, None if node is None else SharedAverages(node)
         self._lock = threading.RLock()  # Gradients become ready on each device's thread and on the CPU's.
         self._order: dict[Tensor, int] = {}  # In which they became ready on rank 0, the first time.
@@ -78,8 +86,9 @@ class Replicas:
                         piece.copy_(values)
                     self._host.evict(piece)
 
-    def require_same_model(self, model: nn.Module) -> None:
-        shapes = [(name, None if is_lazy(param) else tuple(param.shape)) for name, param in model.named_parameters()]
+    def require_same_model(self) -> None:
+        params = self._model.named_parameters()
+        shapes = [(name, None if is_lazy(param) else tuple(param.shape)) for name, param in params]
         everyone: list[object] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, shapes)
         if any(shape is None for _, shape in shapes):
@@ -97,6 +106,7 @@ class Replicas:
         with internal():
             params = [param for param in reversed(params) if param.requires_grad]
             nodes = {param: get_gradient_edge(param).node for param in params}
+            self._has_hooks = any(map(self._is_hooked, params)) or any(map(has_backward_hooks, self._model.modules()))
         begun = False
 
         def begin(*_: object) -> None:
@@ -131,13 +141,22 @@ class Replicas:
             if self.averages is not None:
                 self.averages.abandon()
 
+    def _is_hooked(self, param: Tensor) -> bool:
+        (before, after), slot = gradient_hooks(param), self._placement.slots.get(param)
+        return bool(before) or len(after or ()) > (slot is not None and slot.group.gradients.is_hooked(slot.index))
+
+    @property
+    def _overlaps(self) -> bool:
+        """All ranks choose alike, or the user's own collectives in backward would meet ours in another order."""
+        return not (self._has_hooks or self._others_have_hooks)
+
     def _begin(self, params: Sequence[Tensor]) -> None:
         with internal():
             batches = _cut(sorted(params, key=lambda param: self._order.get(param, len(self._order))))
             self._ahead = deque(_Batch(each, set(each)) for each in batches)
         self._batches = {param: batch for batch in self._ahead for param in batch.params}
         for batch in list(self._ahead)[:1]:
-            batch.is_next = True
+            batch.is_next = self._overlaps
 
     def _end(self, params: Sequence[Tensor]) -> None:
         batches = list(dict.fromkeys(self._batches.values()))
@@ -145,9 +164,9 @@ class Replicas:
             self._finish()
             # A weight that is shared between reentrant checkpoints gets more gradient after its batch has left.
             # Averaging is linear, so averaging again gives the right sum.
-            flags = [self.stopping.is_wanted, *(batch.late for batch in batches)]
+            flags = [self.stopping.is_wanted, self._has_hooks, *(batch.late for batch in batches)]
             dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32, device=self._device))
-            self.stopping.votes, *late = counts.tolist()
+            self.stopping.votes, self._others_have_hooks, *late = counts.tolist()
             self._ahead = deque(batch for batch, again in zip(batches, late, strict=True) if again)
             self._finish()
             if not all(param in self._order for param in params):
@@ -181,10 +200,10 @@ class Replicas:
             self._arrivals[param] = None
             batch.late |= batch.flags is not None
             batch.waiting.discard(param)
-            while self._ahead and not self._ahead[0].waiting:
+            while self._overlaps and self._ahead and not self._ahead[0].waiting:
                 self._start(self._ahead.popleft())
             if self._ahead:
-                self._ahead[0].is_next = True
+                self._ahead[0].is_next = self._overlaps
 
     def _start(self, batch: _Batch) -> None:
         while len(self._flying) >= _IN_FLIGHT:

@@ -153,12 +153,12 @@ class Engine:
         placement = self._executor.placement
         board = connect(self._local_ranks, timeout.total_seconds()) if self._local_ranks > 1 else None
         node = self._controller.node = None if board is None else Node(board, placement)
-        self.replicas = Replicas(placement, self._host, device, node)
+        self.replicas = Replicas(model, placement, self._host, device, node)
         if node is not None and self.replicas.averages is not None:
             self._host.start_sharing()
             self.gradients.averaged = self.replicas.averages.norms
             self._executor.stepper.owners = JointUpdates(node, self.replicas.averages, self._host)
-        self.replicas.require_same_model(model)
+        self.replicas.require_same_model()
         self._controller.agree = self.replicas.stopping.agree
         with self._controller.host_gauge.watching():
             self._find_mapped_weights(model)

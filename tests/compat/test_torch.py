@@ -3,6 +3,7 @@
 import ast
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -484,3 +485,12 @@ def test_a_backward_inside_another_has_an_id_of_its_own():
     outer.register_hook(lambda _: inner.backward() or ids.append(compat.backward_id()))
     outer.backward()
     assert len({*ids, compat.backward_id()}) == 3
+
+
+@pytest.mark.parametrize("kind", ["full_backward_hook", "full_backward_pre_hook"])
+def test_has_backward_hooks(kind):
+    module = nn.Linear(1, 1)
+    for register in (getattr(module, f"register_{kind}"), getattr(nn.modules.module, f"register_module_{kind}")):
+        assert not compat.has_backward_hooks(module)
+        with mock.patch.object(nn.modules.module, "_global_is_full_backward_hook", None), register(print):
+            assert compat.has_backward_hooks(module)

@@ -37,6 +37,16 @@ class ReadsInAHook(Regressor):
             block.up.weight.register_post_accumulate_grad_hook(lambda param: self.seen.append(snapshot(param.grad)))
 
 
+class ReadsOthersInHooks(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.net[1].register_full_backward_hook(self.look)
+        self.net[0].up.weight.register_hook(self.look)
+
+    def look(self, *_):
+        self.seen.append([snapshot(param.grad) for param in self.net[2].parameters()])
+
+
 class ClipsInAHook(Regressor):
     def __init__(self):
         super().__init__()
@@ -57,7 +67,7 @@ class Manual(ClipsInBackward):
         self.optimizers().zero_grad()
 
 
-MODULES = [ClipsInBackward, ReadsInBackward, ReplacesInBackward, ReadsInAHook, ClipsInAHook]
+MODULES = [ClipsInBackward, ReadsInBackward, ReplacesInBackward, ReadsInAHook, ReadsOthersInHooks, ClipsInAHook]
 CASES = {f"{make.__name__}-{count}": (make, count) for make in MODULES for count in (1, 2)} | {"Manual": (Manual, 1)}
 
 
