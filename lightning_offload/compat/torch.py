@@ -105,6 +105,7 @@ class plain_torch:
         if _C._is_any_autocast_enabled():
             self._enter(_C._DisableAutocast())
         if in_transform():
+            self._enter(outside_transforms())
             self._enter(_C._DisableFuncTorch())
         if _C._dispatch_tls_is_dispatch_key_excluded(_VERSIONING):
             # Inside a dispatch mode this is off, and a detached tensor would lose its version counter.

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -29,7 +30,7 @@ class Accumulators:
 
     def hook(self, index: int) -> None:
         param, handles = self._params[index], ExitStack()
-        node = get_gradient_edge(param).node
+        node = _node_of(param)
         before = handles.enter_context(node.register_prehook(partial(self._before, index)))
         handles.enter_context(param.register_post_accumulate_grad_hook(partial(self._after, index)))
         self._hooked[index] = _Hooked(node, before.hooks_dict_ref(), handles)
@@ -40,7 +41,7 @@ class Accumulators:
     def is_replaced(self, index: int) -> bool:
         """Tell whether a hooked parameter has another node now, as after `.data` was set to another dtype."""
         param = self._params[index]
-        return param.requires_grad and self._hooked[index].node is not get_gradient_edge(param).node
+        return param.requires_grad and self._hooked[index].node is not _node_of(param)
 
     def is_unwatched(self, index: int, node: Any) -> bool:
         """Tell whether `node` is the hooked one, and no other hook wants to see a gradient on its way in."""
@@ -52,3 +53,8 @@ class Accumulators:
     def close(self) -> None:
         for index in list(self._hooked):
             self.unhook(index)
+
+
+def _node_of(param: Tensor) -> Any:
+    with torch.inference_mode(False):  # This also turns autograd on inside a dispatch mode.
+        return get_gradient_edge(param).node

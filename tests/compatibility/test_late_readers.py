@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from lightning_offload.optim.pipeline import Pipeline
+from lightning_offload.optim.pipeline import _Lane
 from tests.compatibility.architectures import gpt2
 from tests.compatibility.support import cases, on, regressor, snapshot
 from tests.fuzz.routes import in_thread, saved
@@ -194,13 +194,13 @@ def test_updates_are_late_in_these_runs(where):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_updates_stay_late_until_the_next_forward(placement, precision, monkeypatch):
     """Nothing that Lightning, transformers or the engine does between two steps may wait for them."""
-    late, steps, looked, complete = [], [], threading.Event(), Pipeline._complete
+    late, steps, looked, complete = [], [], threading.Event(), _Lane.complete
 
-    def held_up(pipeline, update):
+    def held_up(lane, update):
         """With an accelerator, a thread of the host would get through the last update by itself."""
         if len(steps) == 7 and threading.current_thread() is not threading.main_thread() and not looked.wait(20):
             looked.set()
-        complete(pipeline, update)
+        complete(lane, update)
 
     def look(model, _):
         late.append(list(map(is_late, model.parameters())))
@@ -212,7 +212,7 @@ def test_updates_stay_late_until_the_next_forward(placement, precision, monkeypa
         module.model.register_forward_pre_hook(look)
         return module
 
-    monkeypatch.setattr(Pipeline, "_complete", held_up)
+    monkeypatch.setattr(_Lane, "complete", held_up)
     counting = on(on_before_optimizer_step=lambda trainer, *_: steps.append(trainer.global_step))
     placement.offloaded(precision, [counting], max_steps=8, limit_val_batches=0, gradient_clip_val=1.0).fit(make())
     assert all(late[-1])
