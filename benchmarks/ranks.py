@@ -100,7 +100,7 @@ def held_and_written(scratch: Path, model: str) -> Table:
 def speed(scratch: Path, model: str) -> Table:
     """Two ranks of ZeRO-Infinity, and then two of ours, each in half of the memory that those took together."""
     job = Job("deepspeed", model, ranks=2, warm_up=2, steps=4)
-    configs = {"all on disk": infinity(), "weights in RAM": infinity("cpu")}
+    configs = {"weights in RAM": infinity("cpu")}
     runs = {f"ZeRO-Infinity, {name}": measure(replace(job, options=each), scratch) for name, each in configs.items()}
     best = min(runs.values(), key=lambda each: each.step)
     # Each rank's budget counts the libraries, which they share.

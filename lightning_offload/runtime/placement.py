@@ -158,7 +158,7 @@ class Placement:
                 quantized.follow_parts(tensor)
             # A layer that runs on copies needs no alias, and with one its weight couldn't be prefetched.
             for layer in self._layers:
-                slot = self.slots.get(parameters_of(layer).get("weight"))
+                slot = self.slots.get(dict(parameters_of(layer).items()).get("weight"))
                 if slot is None or slot.group.device.streams is None:
                     bitsandbytes.restore_alias(layer)
         for optimizer in what.optimizers if crossing or counters else ():
