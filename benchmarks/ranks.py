@@ -99,13 +99,12 @@ def held_and_written(scratch: Path, model: str) -> Table:
 
 def speed(scratch: Path, model: str) -> Table:
     """Two ranks of ZeRO-Infinity, and then two of ours, each in half of the memory that those took together."""
-    job = Job("deepspeed", model, ranks=2, warm_up=2, steps=4)
-    configs = {"weights in RAM": infinity("cpu")}
-    runs = {f"ZeRO-Infinity, {name}": measure(replace(job, options=each), scratch) for name, each in configs.items()}
-    best = min(runs.values(), key=lambda each: each.step)
+    job = Job("deepspeed", model, ranks=2, warm_up=2, steps=3)
+    best = measure(replace(job, options=infinity("cpu")), scratch)
     # Each rank's budget counts the libraries, which they share.
     budget = (best.peak_memory + best.libraries) // 2
-    runs["OffloadStrategy"] = measure(replace(job, system="strategy", warm_up=4, budget=budget), scratch)
+    ours = replace(job, system="strategy", warm_up=4, budget=budget, checkpointing=False)
+    runs = {"ZeRO-Infinity": best, "OffloadStrategy": measure(ours, scratch)}
     return [
         {
             "run": name,
