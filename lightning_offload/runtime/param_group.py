@@ -58,7 +58,7 @@ class Slot(Watcher):
         self.kept = KeptCopies()
         self.is_regular = True  # Whether it still has the shape, strides and dtype of its cell.
         self.gave_address = False
-        self.is_cast_by_us = False  # In its last forward under autocast.
+        self.is_cast_by_us, self.cast_pass = False, -1  # In its last pass under autocast, and that pass's number.
 
     def before(self, tensor: Tensor, access: Access) -> None:
         group = self.group

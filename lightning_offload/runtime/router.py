@@ -145,8 +145,9 @@ class Router:
         kind = slot.group.device.device.type
         if slot.group.dtype != torch.float32 or not torch.is_autocast_enabled(kind) or compat.is_traced():
             return None
-        if not compat.in_backward():  # A checkpoint's second run must save the same tensors as its first.
-            slot.is_cast_by_us = slot.group.is_exclusive()
+        # Once for a batch, since a checkpoint's second run must save the same tensors as its first.
+        if slot.cast_pass != slot.group.device.passes and not compat.in_backward():
+            slot.cast_pass, slot.is_cast_by_us = slot.group.device.passes, slot.group.is_exclusive()
         return torch.get_autocast_dtype(kind) if slot.is_cast_by_us else None
 
     def _call(self, scope: Scope, name: str, func: Any, args: Any, kwargs: Any, slots: list[Slot], inside: bool) -> Any:

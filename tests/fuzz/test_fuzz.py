@@ -65,6 +65,13 @@ FOUND = {
         ("read", "grad", "aten", "activation_hook", 1),
         loss="two_forwards",
     ),
+    "an_alias_between_two_checkpointed_forwards": on_a_device(
+        (Layer(call="checkpoint"), Layer()),
+        ("keep", "weight", "state_dict", "between_blocks", 1),
+        loss="two_forwards",
+        loop="two_backwards",
+        precision="bf16-mixed",
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
