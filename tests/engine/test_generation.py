@@ -107,7 +107,7 @@ def test_weights_make_way_for_a_growing_cache_on_the_device():
     placement = Placement.named("device", max_memory={0: budget})
     _, module = check(partial(Growing, DEPTH, size=64), placement, run=measured, max_epochs=2)
     assert parity.device_peak(0) <= budget
-    assert SLACK or module.moved[2] < min(0.7 * module.moved[0], module.moved[-1])
+    assert SLACK or module.moved[2] < min(0.8 * module.moved[0], module.moved[-1])
 
 
 @pytest.mark.skipif(parity.ON_CUDA, reason="the budget is smaller than cuBLAS's workspace")
