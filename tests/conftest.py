@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from tests import parity, requirements, sim
 from tests.sim import build
@@ -139,6 +140,7 @@ def pytest_make_collect_report():
 def tidy(tmp_path, monkeypatch, pytestconfig):
     """Run each test in a folder of its own, and fail it if it leaves a thread or a mode behind."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rank_zero_only, "rank", 0)  # A strategy sets it for good, and other ranks neither warn nor log.
     if pytestconfig.stash[HAS_DEVICES]:
         parity.reset_devices()
     yield

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import lightning_offload
-from lightning_offload.optim.pipeline import Pipeline
+from lightning_offload.optim import pipeline
 from lightning_offload.storage.disk import Disk
 from tests import parity, sim
 from tests.faults import children, workload
@@ -33,8 +33,8 @@ def at(moment, module, action):
     if moment == "backward":
         module.net[0].register_forward_hook(lambda block, args, output: output.register_hook(once) and None)
     owner, name, applies = {
-        "first_update": (Pipeline, "_step_piece", lambda pipeline, piece: True),
-        "late_update": (Pipeline, "_step_piece", lambda pipeline, piece: piece.update.is_late),
+        "first_update": (pipeline, "step_piece", lambda piece, space: True),
+        "late_update": (pipeline, "step_piece", lambda piece, space: piece.update.is_late),
         "write": (Disk, "write", lambda *args: module.global_step == 2),
     }.get(moment, (Disk, "write", lambda *args: False))
     original, second = getattr(owner, name), workload.on_call(1, action, lambda: None)

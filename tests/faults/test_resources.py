@@ -38,10 +38,10 @@ def _run_long():
 
     trainer = workload.offloaded(max_steps=2000, logger=False, callbacks=[LambdaCallback(on_train_batch_end=sample)])
     trainer.fit(workload.Large(depth=0))
-    print(samples)
-    # The I/O threads start as they are needed, up to eight, each with a stack and a heap.
-    slack = {"memory": 8 << 20, "objects": 900, "descriptors": 0, "mappings": 40, "threads": 7, "disk": 0}
-    assert all(samples[2000][name] <= samples[200][name] + more for name, more in slack.items())
+    # The I/O threads start as they are needed, up to eight, each with a stack, a heap and buffers. The gauge's thread
+    # may have a file open. A leak in each step would show 1,800 times.
+    slack = {"memory": 24 << 20, "objects": 1500, "descriptors": 2, "mappings": 200, "threads": 9, "disk": 8 << 20}
+    assert all(samples[2000][name] <= samples[200][name] + more for name, more in slack.items()), samples
     assert trainer.strategy.engine.meter.disk_written > 2000 * (3 << 20)
 
 

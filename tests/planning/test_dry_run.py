@@ -69,7 +69,7 @@ def test_activations_and_overhead_take_room(llama):
     ("options", "error", "cause"),
     [
         ({"precision": "fp8"}, ValueError, "precision='fp8'"),
-        ({"optimizer": "adam"}, TypeError, "optimizer='adam'"),
+        ({"optimizer": 3}, TypeError, "optimizer=3"),
         ({"activations": "lots"}, ValueError, "activations.*'lots'"),
         ({"max_memory": {0: "1MiB"}}, BudgetError, "smallest budget"),
     ],
