@@ -158,7 +158,8 @@ class Placement:
                 quantized.follow_parts(tensor)
             # A layer that runs on copies needs no alias, and with one its weight couldn't be prefetched.
             for layer in self._layers:
-                slot = self.slots.get(dict(parameters_of(layer).items()).get("weight"))
+                params = parameters_of(layer)  # A scripted module's has no `get`.
+                slot = self.slots.get(params["weight"]) if "weight" in params else None
                 if slot is None or slot.group.device.streams is None:
                     bitsandbytes.restore_alias(layer)
         for optimizer in what.optimizers if crossing or counters else ():
