@@ -48,7 +48,7 @@ class Prefetcher:
             self.current, self.first_seen[block] = block, None
             if block.has_loose:
                 block.loose_pages.fetch(block.loose())
-            for group in filter(self._may_be_early, block.fetched):
+            for group in filter(self.may_be_early, block.fetched):
                 self.load(group)
             for distance, following in enumerate(ahead, 1):
                 self._prefetch(following, uploads=distance <= self.lookahead)
@@ -76,12 +76,12 @@ class Prefetcher:
         if block.has_loose:
             block.loose_pages.fetch(block.loose())
         for group in block.fetched:
-            if group.pending_update is None and self._may_be_early(group):
+            if group.pending_update is None and self.may_be_early(group):
                 group.weights.fetch()
                 if uploads:
                     group.weights.upload(needed=False)
 
-    def _may_be_early(self, group: ParamGroup) -> bool:
+    def may_be_early(self, group: ParamGroup) -> bool:
         """A copy before its first use is right only if no write can get past the guards. Pages are never stale."""
         return self._device.streams is None or group.is_exclusive()
 

@@ -40,7 +40,7 @@ class Origin(NamedTuple):
             return self._plain_copy().untyped_storage()
         slot, block, group = self.slot, self.block, self.slot.group
         with block.device.lock:
-            if block.device.streams is None or group.is_exclusive():
+            if self.prefetcher.may_be_early(group):
                 storage = self._from_group()
             else:  # A write through an alias may go unheard, so each use needs a copy of its own.
                 self.prefetcher.visit(block)
