@@ -131,10 +131,14 @@ import json, pathlib, lightning as L
 from lightning_offload import OffloadMonitor, OffloadStrategy
 from tests.integrations.trainer.test_monitor import Metered
 
+class Finish(L.Callback):  # A shared update reads on a thread of its own, also between the monitor's look and ours.
+    def on_train_batch_end(self, trainer, *_):
+        trainer.strategy.engine._executor.finish_writes()
+
 monitor, module = OffloadMonitor(), Metered()
 strategy = OffloadStrategy(device_map="disk")
 flags = dict(max_epochs=1, limit_val_batches=0, log_every_n_steps=1, enable_checkpointing=False)
-trainer = L.Trainer(accelerator="cpu", devices=2, strategy=strategy, callbacks=[monitor], **flags)
+trainer = L.Trainer(accelerator="cpu", devices=2, strategy=strategy, callbacks=[Finish(), monitor], **flags)
 trainer.fit(module)
 own = (module.seen[-1]["disk_read"] - module.seen[0]["disk_read"]) / trainer.global_step
 pathlib.Path(f"{trainer.global_rank}.json").write_text(json.dumps([own, monitor.metrics]))
