@@ -1,5 +1,6 @@
 """Stand-ins that the model has kept beyond their call, such as a cached `weight.t()`, follow their weight."""
 
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,7 +20,7 @@ class KeptCopies:
         # With the values that each had when it last agreed with the weight. None means those that the weight has now.
         self.storages: WeakKeyDictionary[UntypedStorage, Tensor | None] = WeakKeyDictionary()
 
-    def synchronize(self, param: Tensor, cell: Cell) -> None:
+    def synchronize(self, param: Tensor, cell: Cell, before_write: Callable[[], None]) -> None:
         """Pass on what was written on either side. Call it under `plain_torch()`."""
         if not cell.fits(param):
             return
@@ -29,6 +30,7 @@ class KeptCopies:
                 continue
             values = flat_over(storage).cpu()
             if agreed is not UNKNOWN and not torch.equal(values, weight if agreed is None else agreed):
+                before_write()
                 weight.copy_(values)
             elif agreed is not None:
                 flat_over(storage).copy_(values.copy_(weight))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
+from functools import partial
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -81,10 +82,13 @@ class Slot(Watcher):
         if self.kept.storages:
             with plain_torch():
                 self.group.weights.drop()
-                self.kept.synchronize(self.param, self.cell)
+                self.kept.synchronize(self.param, self.cell, partial(self._tell_dependents, Access.WRITE))
 
     def before_change(self, access: Access) -> None:
         self.synchronize_kept()
+        self._tell_dependents(access)
+
+    def _tell_dependents(self, access: Access) -> None:
         for dependent in list(self.dependents) if self.dependents else ():
             dependent.before_change(access)
 

@@ -39,6 +39,9 @@ class Origin(NamedTuple):
         if self._has_ended():
             return self._plain_copy().untyped_storage()
         slot, block, group = self.slot, self.block, self.slot.group
+        if slot.kept.storages:  # The model may have written to a copy that it has kept.
+            group.finish_update()
+            slot.synchronize_kept()
         with block.device.lock:
             if self.prefetcher.may_be_early(group):
                 storage = self._from_group()

@@ -62,7 +62,10 @@ def train(scenario, build, callbacks=()):
         if scenario.clip:
             flags["gradient_clip_val"], flags["gradient_clip_algorithm"] = scenario.clipping
     trainer = build(scenario.precision, callbacks, **flags)
-    trainer.fit(module)
+    # Autograd orders independent branches by a counter that each thread has for itself, so a graph that its device's
+    # thread has made runs in no set order with the others.
+    with torch.autograd.set_multithreading_enabled(scenario.loss != "gradient_penalty"):
+        trainer.fit(module)
     _see_the_end(trainer, module)
     if scenario.precision.endswith("-mixed"):
         # A lost micro-batch is too small a part of a weight to stand out from 16-bit rounding, but not of its change.

@@ -72,6 +72,17 @@ FOUND = {
         loop="two_backwards",
         precision="bf16-mixed",
     ),
+    "a_write_to_a_kept_stand_in_before_the_forward": on_a_device(
+        (Layer(call="reentrant"),),
+        ("keep", "weight", "parameter", "activation_hook", 3),
+        ("write", "weight", "kept", "before_forward", 4),
+    ),
+    "a_write_to_a_kept_stand_in_after_its_cast": on_a_device(
+        (Layer(),),
+        ("keep", "weight", "storage", "in_block", 1),
+        ("write", "weight", "kept", "after_forward", 3),
+        precision="bf16-mixed",
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
