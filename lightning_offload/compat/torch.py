@@ -239,7 +239,8 @@ current_node: Callable[[], Any] = _C._current_autograd_node
 backward_id: Callable[[], int] = _C._current_graph_task_id
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-gradient_hooks: Callable[[Tensor], tuple[Any, Any]] = attrgetter(*GRADIENT_HOOKS)
+incoming_hooks: Callable[[Tensor], Any] = attrgetter(GRADIENT_HOOKS[0])
+accumulated_hooks: Callable[[Tensor], Any] = attrgetter(GRADIENT_HOOKS[1])
 saved_tensor_hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 
 

@@ -14,7 +14,14 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from lightning_offload.bucket import AsyncGradientBucket
-from lightning_offload.compat.torch import at_end_of_backward, gradient_hooks, has_backward_hooks, internal, plain_torch
+from lightning_offload.compat.torch import (
+    accumulated_hooks,
+    at_end_of_backward,
+    has_backward_hooks,
+    incoming_hooks,
+    internal,
+    plain_torch,
+)
 from lightning_offload.distributed.averages import SharedAverages
 from lightning_offload.distributed.node import Node
 from lightning_offload.distributed.stopping import Stopping
@@ -123,7 +130,7 @@ class Replicas:
         try:
             with ExitStack() as stack:
                 for group in self._placement.groups:
-                    stack.enter_context(shadow(group.gradients, "divert", self._divert))
+                    stack.enter_context(shadow(group.gradients.arrivals, "divert", self._divert))
                 for param, node in nodes.items():
                     # Unlike the hooks of a tensor, those of its node run even if its gradient took another way.
                     stack.enter_context(node.register_hook(partial(self._ready, param)))
@@ -142,7 +149,7 @@ class Replicas:
                 self.averages.abandon()
 
     def _is_hooked(self, param: Tensor) -> bool:
-        (before, after), slot = gradient_hooks(param), self._placement.slots.get(param)
+        before, after, slot = incoming_hooks(param), accumulated_hooks(param), self._placement.slots.get(param)
         return bool(before) or len(after or ()) > (slot is not None and slot.group.gradients.is_hooked(slot.index))
 
     @property

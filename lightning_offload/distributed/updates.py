@@ -119,7 +119,7 @@ class JointUpdates:
             weights.wait_for_upload()  # The owner can't know of this rank's copies.
             narrow, found = update.narrow, {_WEIGHTS: weights.extent}
             found |= {kind: each for kind, each in group.state.extents.items() if isinstance(kind, str)}
-        group.unshare_written()
+        group.shared.unshare_written()
         if narrow is not None:
             found[f"{_NARROW} {narrow.dtype}"] = narrow
         homes = {each.home for each in found.values()} | {group.homes.state if update else "cpu"}
@@ -190,7 +190,7 @@ class JointUpdates:
         for (name, kind), extent in extents.items():
             if name not in failed:
                 extent.share(borrowed.get((name, kind)))
-                groups[name].may_be_shared = True
+                groups[name].shared.may_exist = True
                 self._host.meter.shortcuts["shared_extent"] += 1
                 self._pauses.pop(name, None)
         for name in failed:
@@ -285,7 +285,7 @@ def _plain_state(part: Part) -> list[tuple[str, object]]:
 
 def _mark_clean(group: ParamGroup) -> None:
     """Spare the search for written pages, for as long as each write would meet a guard."""
-    if group.may_be_shared and group.may_be_late() and group.state.has_no_strays():
+    if group.shared.may_exist and group.may_be_late() and group.state.has_no_strays():
         for extent in group.extents():
             extent.region.is_clean = extent.is_shared
 

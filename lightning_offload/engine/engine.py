@@ -231,7 +231,7 @@ class Engine:
     def load(self) -> Iterator[None]:
         """Surround the loading of weights or optimizer state, which afterwards go to their homes."""
         for group in self._executor.groups:
-            group.unshare_weights()
+            group.shared.unshare_weights()
         with self._executor.plain_tensors(Access.WRITE):
             yield
         self._controller.place_loaded_state()

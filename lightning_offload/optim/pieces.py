@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -61,7 +62,15 @@ class Update:
     to_compute: int = 0
     to_write: int = 0
 
-    def extents(self, parts: Sequence[Part]) -> set[Extent]:
+    @cached_property
+    def extents(self) -> set[Extent]:
+        return self.extents_of(self.parts)
+
+    @cached_property
+    def is_in_ram(self) -> bool:
+        return all(extent.region.home == "cpu" for extent in self.extents)
+
+    def extents_of(self, parts: Sequence[Part]) -> set[Extent]:
         sources = {each for part in parts for each in (*part.sources, self.narrow)}
         # State that a first step makes shares its pages with that of other parameters.
         if self.traits.elementwise and any(part.is_first for part in parts):
@@ -144,8 +153,8 @@ class Piece:
 
 def piece_length(update: Update, host: Host) -> int:
     """Pieces are small where the disk moves them, or where they stay in the cache of the CPU that computes."""
-    in_ram = all(extent.region.home == "cpu" for extent in update.extents(update.parts))
-    nbytes = working.LARGE_PIECE * host.chunk if host.worker is not None and in_ram else 4 * host.piece_length
+    is_large = host.worker is not None and update.is_in_ram
+    nbytes = working.LARGE_PIECE * host.chunk if is_large else 4 * host.piece_length
     return max(PAGE, nbytes // update.group.dtype.itemsize // PAGE * PAGE)
 
 
@@ -201,7 +210,8 @@ def _between(update: Update, length: int) -> Iterator[Piece]:
 def _around(update: Update, parts: list[Part]) -> Piece:
     start = min(part.slot.cell.start for part in parts) // PAGE * PAGE
     stop = min(round_up(max(part.slot.cell.stop for part in parts), PAGE), update.group.cells[-1].stop)
-    return Piece(update, start, stop, parts, {each for each in update.extents(parts) if each.region.home == "disk"})
+    extents = () if update.is_in_ram else update.extents_of(parts)
+    return Piece(update, start, stop, parts, {each for each in extents if each.region.home == "disk"})
 
 
 def _has_blocks(part: Part, block: int) -> bool:

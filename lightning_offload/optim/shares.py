@@ -77,9 +77,9 @@ class Shares:
             self._pipeline.device_bytes(update.group.device) > 0
             and size >= piece_length(update, self._host) * update.group.dtype.itemsize
             and not any(part.is_first and makes_state(update.optimizer, part.options) for part in update.parts)
-            and all(extent.region.home == "cpu" for extent in update.extents(update.parts))
+            and update.is_in_ram
         )
 
     def _pin(self, update: Update) -> bool:
-        in_ram = [extent.region for extent in update.extents(update.parts) if extent.region.home == "cpu"]
+        in_ram = [extent.region for extent in update.extents if extent.region.home == "cpu"]
         return all(map(self._host.pinner.pin, in_ram))

@@ -223,7 +223,7 @@ def _prepare(optimizer: Optimizer, traits: Traits, group: ParamGroup, parts: lis
 def _take_own_pages(update: Update) -> None:
     """Keep an update from other ranks and from children: see Note [Shared regions] and Note [Forks]."""
     group = update.group
-    for extent in filter(None, (*group.extents(), update.narrow)) if group.may_be_shared else ():
+    for extent in filter(None, (*group.extents(), update.narrow)) if group.shared.may_exist else ():
         group.weights.wait_for_upload()
         extent.unshare()
     for extent in group.extents() if group.device.streams is None else ():

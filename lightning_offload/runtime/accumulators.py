@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_offload.compat.torch import gradient_hooks
+from lightning_offload.compat.torch import incoming_hooks
 
 
 class _Hooked(NamedTuple):
@@ -48,7 +48,7 @@ class Accumulators:
         hooked = self._hooked.get(index)
         if hooked is None or hooked.node is not node:
             return False
-        return len(hooked.node_hooks) <= 1 and not gradient_hooks(self._params[index])[0]
+        return len(hooked.node_hooks) <= 1 and not incoming_hooks(self._params[index])
 
     def close(self) -> None:
         for index in list(self._hooked):

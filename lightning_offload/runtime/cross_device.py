@@ -94,7 +94,7 @@ class CrossDevice(TorchFunctionMode):
 
         with compat.internal():
             params = (param for group in self._router.blocks for param in group.params)
-            hooked = [(hooks, dict(hooks)) for param in params if (hooks := compat.gradient_hooks(param)[0])]
+            hooked = [(hooks, dict(hooks)) for param in params if (hooks := compat.incoming_hooks(param))]
         for hooks, originals in hooked:
             hooks.update({key: partial(on_host, hook) for key, hook in originals.items()})
         try:

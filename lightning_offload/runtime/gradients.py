@@ -3,30 +3,25 @@
 While a gradient is held (see Note [Held gradients]), `.grad` is a guarded tensor that is given the real values on its
 first use. Setting `.grad` to None lets it die, which is how the engine learns that the gradient was dropped. As soon as
 one real gradient exists in a group, or a hook wants one, autograd accumulates by itself.
-
-Note [Arrivals]
-A stand-in's backward can't tell whether its weight has other uses to come. So its gradient waits with the device. After
-the last use, autograd runs the parameter's own node next. If another gradient arrives first, this one was only a part.
-A part goes home, unless there is room for it to wait: as for an output layer that is tied to the embedding.
-A backward inside another, such as a reentrant checkpoint's, completes a gradient without the outer one's parts.
 """
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_offload.compat.torch import backward_id, gradient_hooks, internal, plain_torch
+from lightning_offload.compat.torch import accumulated_hooks, internal, plain_torch
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Watcher
 from lightning_offload.runtime.accumulators import Accumulators
+from lightning_offload.runtime.arrivals import Arrivals
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.gradient_sender import GradientSender
-from lightning_offload.runtime.gradient_store import Gradient, GradientStore, Held, Rows, expand, on_host
+from lightning_offload.runtime.gradient_store import Gradient, GradientStore, Held, expand
 from lightning_offload.storage.extent import Cell, Extent
 from lightning_offload.storage.region import Home
 from lightning_offload.storage.tensors import has_storage, is_aliased
@@ -38,12 +33,6 @@ class GradientState(Enum):
     NONE = 1
     HELD = 2
     REAL = 3
-
-
-class _Arrival(NamedTuple):
-    owner: "Gradients"
-    position: int
-    grad: Gradient
 
 
 class Gradients(Watcher):
@@ -58,17 +47,13 @@ class Gradients(Watcher):
         # What has come from some uses of a weight. `.grad` shows none of it until all are in, as in autograd.
         self._partial = GradientStore(cells, self._dtype, device)
         self._incomplete: set[int] = set()
-        self._waiting: dict[int, Gradient] = {}  # Parts that are still on the device.
-        self._backwards: dict[int, int] = {}  # The id of the backward that each weight's parts have come from.
-        self._outer: dict[tuple[int, int], Tensor] = {}  # By that id and the index: parts that are set aside.
         self._complete: set[int] = set()  # Shown, and not yet merged into `store`.
         self._any_dropped = False
         self._shown: dict[int, weakref.ref[Tensor]] = {}
-        self._accumulators = Accumulators(params, self._before_accumulating, self._after_accumulating)
+        self.arrivals = Arrivals(params, cells, device, self)
+        self.accumulators = Accumulators(params, self.arrivals.before_accumulating, self._after_accumulating)
         self.sender = GradientSender(cells, self._dtype, device)
         self.trains = self.planned_compact = self.is_forked = False
-        # Set while replicas reduce: it may take a fresh gradient straight from the device.
-        self.divert: Callable[[Tensor, Tensor], bool] | None = None
 
     def place(self, home: Home, trains: bool, compact: bool) -> None:
         self.settle()
@@ -98,7 +83,7 @@ class Gradients(Watcher):
 
     def examine(self, index: int, is_regular: bool) -> None:
         """Follow a parameter whose `.data` may have been set."""
-        wanted, accumulators = self.trains and is_regular, self._accumulators
+        wanted, accumulators = self.trains and is_regular, self.accumulators
         if index in accumulators and (not wanted or accumulators.is_replaced(index)):
             self.reveal()
             accumulators.unhook(index)
@@ -106,7 +91,7 @@ class Gradients(Watcher):
             accumulators.hook(index)
 
     def is_hooked(self, index: int) -> bool:
-        return index in self._accumulators
+        return index in self.accumulators
 
     def state(self, index: int) -> GradientState:
         """Catch up with what the user has assigned to `.grad`, and tell what is there."""
@@ -130,72 +115,9 @@ class Gradients(Watcher):
 
     # Arrival
 
-    def offer(self, index: int, grad: Gradient, node: Any) -> bool:
-        """Take the gradient from one use of a weight, unless autograd has to. Call it from anywhere."""
-        if self.is_forked:
-            return False
-        with internal(), self._device.lock:
-            if not (self._accumulators.is_unwatched(index, node) and self._may_show(index) and _is_plain(grad)):
-                return False
-            self._follow_backward(index)
-            if (earlier := self._device.arrived) is not None:
-                with plain_torch():
-                    earlier.owner._receive_part(earlier.position, earlier.grad)
-            self._device.arrived = _Arrival(self, index, grad)
-        return True
-
-    def _follow_backward(self, index: int) -> None:
-        """Have the parts of the running backward in place, and no others."""
-        now = backward_id()
-        earlier, self._backwards[index] = self._backwards.get(index, now), now
-        if earlier != now:
-            with plain_torch():
-                for part in self._take_parts(index):
-                    self._receive(index, part, False)
-                if index in self._incomplete:
-                    self._incomplete.remove(index)
-                    self.sender.send()
-                    self._outer[earlier, index] = self._take_partial(index)
-                if (now, index) in self._outer:
-                    self._receive(index, self._outer.pop((now, index)), False)
-
-    def _receive_part(self, index: int, grad: Gradient) -> None:
-        device = self._device
-        has_room = self.sender.summing_bytes or (len(self._cells) == 1 and device.may_keep_part)
-        if has_room and device.streams is not None and index not in self._waiting and self.divert is None:
-            self._waiting[index], device.may_keep_part = grad, False
-        else:
-            self._receive(index, grad, False)
-
-    def _take_parts(self, index: int) -> list[Gradient]:
-        parts, arrival = [self._waiting.pop(index)] if index in self._waiting else [], self._device.arrived
-        if arrival is not None and arrival.owner is self and arrival.position == index:
-            self._device.arrived = None
-            parts.append(arrival.grad)
-        return parts
-
-    def _receive_all(self, index: int, parts: list[Gradient]) -> None:
-        """Take the last gradients of a weight, of which autograd has none."""
-        cell, (first, *others) = self._cells[index], parts
-        if self.divert and not others and index not in self._incomplete:
-            dense = on_host(first, cell) if isinstance(first, Rows) else first
-            if self.divert(self._params[index], dense):
-                return
-        if self._may_hold(index, first):
-            for part in parts:
-                self._receive(index, part, True)
-            self.sender.completed()
-            return
-        self._show_partial(index)
-        self.reveal()
-        total = on_host(first, cell).to(self._dtype)
-        self._add_to_real(index, sum((on_host(part, cell) for part in others), total))
-
-    def _may_hold(self, index: int, grad: Gradient) -> bool:
-        if not self._may_show(index):
-            return False
-        with self._device.lock:
-            return _is_plain(grad) and self.state(index) is not GradientState.REAL and self._has_no_real()
+    def may_hold(self, index: int) -> bool:
+        """Tell whether a gradient that arrives now can be held. Call it under the device's lock."""
+        return self.may_show(index) and self.state(index) is not GradientState.REAL and self._has_no_real()
 
     def _has_no_real(self) -> bool:
         # Real gradients lie in the extent, where nothing may be written behind the user's back.
@@ -207,31 +129,6 @@ class Gradients(Watcher):
         return (
             bool(self._shown) or extent is None or extent.is_empty() or all(each.grad is None for each in self._params)
         )
-
-    def _before_accumulating(self, index: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
-        """Autograd calls this once every use of the weight is through, with the sum of those that it still has."""
-        (grad,) = grads
-        builds_graph = torch.is_grad_enabled()
-        with plain_torch():
-            if self.is_forked:
-                self.reveal()
-                return None
-            with self._device.lock:
-                self._follow_backward(index)
-                if (parts := self._take_parts(index)) and grad is None:
-                    self._receive_all(index, parts)
-                    return None
-                for part in parts:
-                    self._receive(index, part, False)
-                self._show_partial(index)
-                if grad is None:
-                    return None
-                if not builds_graph and self._may_hold(index, grad):
-                    if not (self.divert and self.divert(self._params[index], grad)):
-                        self._receive(index, grad, True)
-                    return (None,)
-                self.reveal()
-        return None
 
     def _after_accumulating(self, index: int, param: Tensor) -> None:
         if not self.is_forked and self.store.home == "disk":
@@ -263,17 +160,19 @@ class Gradients(Watcher):
 
     def give(self, index: int, grad: Tensor) -> bool:
         """Add a complete gradient, unless the caller has to add it to a real one."""
-        if not self._may_hold(index, grad):
+        with self._device.lock:
+            may_hold = has_storage(grad) and self.may_hold(index)
+        if may_hold:
+            self.receive(index, grad, complete=True)
+        else:
             self.reveal()
-            return False
-        self._receive(index, grad, True)
-        return True
+        return may_hold
 
     def adopt(self, extent: Extent, held: dict[int, Held]) -> bool:
         """Show the gradients in an extent that must not be written, unless the caller has to add them to others."""
         with self._device.lock:
             self.settle()
-            if not self.is_empty or not all(map(self._may_show, held)):
+            if not self.is_empty or not all(map(self.may_show, held)):
                 return False
             self.store.adopt(extent, held)
             for index in held:
@@ -284,11 +183,14 @@ class Gradients(Watcher):
     def is_empty(self) -> bool:
         return not self._shown and all(param.grad is None for param in self._params)
 
-    def _may_show(self, index: int) -> bool:
+    def may_show(self, index: int) -> bool:
+        """Tell whether a guarded tensor may stand for the gradient: no hook of the user's would be given it."""
         param = self._params[index]
-        return guards.work() and len(gradient_hooks(param)[1]) <= 1 and param.requires_grad and self.is_hooked(index)
+        return (
+            index in self.accumulators and param.requires_grad and len(accumulated_hooks(param)) <= 1 and guards.work()
+        )
 
-    def _receive(self, index: int, grad: Gradient, complete: bool) -> None:
+    def receive(self, index: int, grad: Gradient, complete: bool) -> None:
         self._finish_update()  # It reads the last step's gradients.
         with self._device.lock:
             if index in self._complete:
@@ -301,23 +203,28 @@ class Gradients(Watcher):
             is_part = index in self._incomplete
             self.sender.add(self._partial if is_part else self.store, index, grad, may_sum=not is_part)
             if complete:
-                self._show_partial(index)
+                self.show_parts(index)
                 self._show(index)
 
     def _swap_stores(self) -> None:
         self.store, self._partial = self._partial, self.store
 
-    def _show_partial(self, index: int) -> None:
+    def show_parts(self, index: int) -> None:
+        """Let `.grad` show the sum of a weight's parts, now that all are in."""
         if index in self._incomplete:
-            self._incomplete.remove(index)
             if self.state(index) is GradientState.REAL:
-                self.sender.send()
-                self._add_to_real(index, self._take_partial(index))
+                self.add_to_real(index, self.take_parts(index))
             else:
+                self._incomplete.remove(index)
                 self._complete.add(index)
                 self._show(index)
 
-    def _take_partial(self, index: int) -> Tensor:
+    def has_parts(self, index: int) -> bool:
+        return index in self._incomplete
+
+    def take_parts(self, index: int) -> Tensor:
+        self._incomplete.remove(index)
+        self.sender.send()
         part = self._empty(index)
         self._partial.read(index, part)
         del self._partial.held[index]
@@ -328,7 +235,7 @@ class Gradients(Watcher):
             self._cells[index].shape, self._cells[index].strides, dtype=self._dtype, device="cpu"
         )
 
-    def _add_to_real(self, index: int, grad: Tensor) -> None:
+    def add_to_real(self, index: int, grad: Tensor) -> None:
         param = self._params[index]
         if param.grad is None:
             param.grad = self._empty(index).copy_(grad)
@@ -376,7 +283,7 @@ class Gradients(Watcher):
     def end_backward(self) -> None:
         """Send the rest. After a backward that failed, drop the sums that are not finished, as autograd does."""
         with self._device.lock:
-            self._device.arrived, self._waiting, self._backwards, self._outer = None, {}, {}, {}
+            self.arrivals.end_backward()
             self.sender.end_backward()
             while self._incomplete:
                 self._partial.held.pop(self._incomplete.pop(), None)
@@ -427,7 +334,7 @@ class Gradients(Watcher):
         """Let go of the parameters, without the gradients that are still held."""
         self.trains = False
         self.sender.drop()
-        self._accumulators.close()
+        self.accumulators.close()
         with internal():
             for index, reference in self._shown.items():
                 if (grad := reference()) is not None:
@@ -438,10 +345,6 @@ class Gradients(Watcher):
 
     def extents(self) -> list[Any]:
         return [store.extent for store in (self.store, self._partial) if store.extent is not None]
-
-
-def _is_plain(grad: Gradient) -> bool:
-    return has_storage(grad.values if isinstance(grad, Rows) else grad)
 
 
 @cache

@@ -6,6 +6,7 @@ may have whatever shapes and dtypes, so each of its tensors has an extent to its
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import is_
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -47,7 +48,7 @@ Entry = Source | Wrapped | Constant
 
 
 def sources_of(entries: Iterable[Entry]) -> list[Source]:
-    nested = (each.inner.values() if isinstance(each, Wrapped) else [each] for each in entries)
+    nested = [each.inner.values() if isinstance(each, Wrapped) else [each] for each in entries]
     return [source for sources in nested for source in sources if not isinstance(source, Constant)]
 
 
@@ -80,6 +81,7 @@ class OptimizerState(Watcher):
         self._known: dict[Key, dict[str, Tensor]] = {}  # Of a subclass, the inner tensors: each use of it meets those.
         self._outside: set[tuple[Key, str]] = set()  # Tensors that could not be moved into their extents.
         self._unchecked: set[Key] = set()
+        self._entries: dict[Key, dict[str, Entry]] = {}  # What `adopt` has found, until a guard hears of a write.
         self._is_guarded = self._escaped = self._exclusive = False
 
     @property
@@ -120,6 +122,9 @@ class OptimizerState(Watcher):
 
     def adopt(self, key: Key, state: dict[str, Any], traits: Traits) -> dict[str, Entry] | None:
         """Take a parameter's state as it is now, and return where each entry lies, or None if it can't be streamed."""
+        if key in self._entries and _is_same(self._known[key], state):
+            return self._entries[key]
+        self._entries.pop(key, None)
         values: dict[str, Any] = {}
         entries: dict[str, Any] = {}
         for name, value in state.items():
@@ -135,10 +140,7 @@ class OptimizerState(Watcher):
                 values |= {f"{name}.{each}": inner[each] for each in inner if each not in tables}
             elif value is not None:
                 entries[name] = values[name] = value
-        known = self._known.get(key)
-        same = known is not None and list(map(id, known.values())) == list(map(id, values.values()))
-        if not same or key in self._unchecked:
-            del known
+        if key not in self._known or not _is_same(self._known[key], values) or key in self._unchecked:
             self.forget(key)
             if not all(self._is_regular(key[1], value, traits.elementwise) for value in values.values()):
                 return None
@@ -155,6 +157,8 @@ class OptimizerState(Watcher):
                 entries[name] = entry._replace(inner={**entry.inner, **found})
             elif not isinstance(entry, Constant):
                 entries[name] = source(name)
+        if self._is_guarded and not self._outside and _is_same(values, state):
+            self._entries[key] = entries
         return entries
 
     def has_room_for(self, index: int) -> bool:
@@ -199,6 +203,7 @@ class OptimizerState(Watcher):
             self._outside.discard((key, name))
             self.extents.pop((key, name), None)
         self._unchecked.discard(key)
+        self._entries.pop(key, None)
 
     def keep_only(self, optimizers: set[int]) -> None:
         for key in [key for key in self._known if key[0] not in optimizers]:
@@ -206,9 +211,9 @@ class OptimizerState(Watcher):
         self.extents = {name: extent for name, extent in self.extents.items() if not extent.is_empty()}
 
     def is_exclusive(self) -> bool:
-        tensors = [value for values in self._known.values() for value in values.values()]
         if not self._exclusive and self._is_guarded and not self._outside:
-            # The step that asks holds one more tensor on each counter.
+            tensors = [value for values in self._known.values() for value in values.values()]
+            # `adopt` has made one more tensor on each counter.
             self._exclusive = all(
                 storage_users(each.untyped_storage()) <= 1 + (not each.dim()) and not tensor_users(each)
                 for each in tensors
@@ -231,7 +236,7 @@ class OptimizerState(Watcher):
                     guards.unguard(value)
 
     def _changed(self) -> None:
-        self._exclusive, self._unchecked = False, set(self._known)
+        self._exclusive, self._unchecked, self._entries = False, set(self._known), {}
 
     def before(self, tensor: Tensor, access: Access) -> None:
         self._before_use(access)
@@ -255,6 +260,10 @@ class OptimizerState(Watcher):
     def close(self) -> None:
         self.keep_only(set())
         self.extents = {}
+
+
+def _is_same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return list(first) == list(second) and all(map(is_, first.values(), second.values()))
 
 
 def _is_dense_array(tensor: Tensor) -> bool:

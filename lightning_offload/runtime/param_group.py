@@ -18,6 +18,7 @@ from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.gradients import Gradients
 from lightning_offload.runtime.kept import UNKNOWN, KeptCopies
 from lightning_offload.runtime.optimizer_state import OptimizerState
+from lightning_offload.runtime.shared_extents import SharedExtents
 from lightning_offload.runtime.weights import Weights
 from lightning_offload.storage.extent import lay_out
 from lightning_offload.storage.tensors import place_of
@@ -73,7 +74,7 @@ class Slot(Watcher):
             group.sharing = Sharing.UNKNOWN
 
     def before_write(self, tensor: Tensor) -> None:
-        self.group.unshare_weights()
+        self.group.shared.unshare_weights()
 
     def keep_up_to_date(self, copy: UntypedStorage) -> None:
         self.kept.storages[copy] = None if self.group.is_exclusive() else UNKNOWN
@@ -139,8 +140,7 @@ class ParamGroup:
         self.weights = Weights(self.params, self.cells, device, self.is_exclusive)
         self.gradients = Gradients(self.params, self.cells, device, self.finish_update)
         self.state = OptimizerState(self.cells, self.dtype, device.host, self.before_use)
-        # Whether any extent is or was shared with other ranks, maybe by an earlier run.
-        self.may_be_shared = any(extent.is_shared for extent in self.extents())
+        self.shared = SharedExtents(self)
 
     @property
     def nbytes(self) -> int:
@@ -183,7 +183,7 @@ class ParamGroup:
 
     def set_guards(self, on: bool) -> None:
         self.is_guarded, self.sharing = on, Sharing.UNKNOWN
-        self._doubt()
+        self.shared.doubt()
         self.weights.make_stale()
         self.escaped |= not on
         for slot in self.slots:
@@ -202,7 +202,7 @@ class ParamGroup:
         """Surround code that needs the parameters' own classes, and is known to keep no address."""
         self.before_any_use(access)
         if access is not Access.READ and self.gradients.trains:
-            self.unshare_weights()
+            self.shared.unshare_weights()
         guarded, escaped = self.is_guarded, self.escaped
         self.set_guards(False)
         try:
@@ -223,43 +223,7 @@ class ParamGroup:
     def before_use(self, access: Access) -> None:
         """Prepare for the user's access to a weight or its state."""
         self.finish_update()
-        if self.may_be_shared:
-            self.touch(access)
-
-    def touch(self, access: Access) -> None:
-        """A written page of a shared extent takes RAM, and no other thread can evict one that may be written. So code
-        that goes through all the groups has each one tidied as it comes to the next."""
-        if access is not Access.READ:
-            self._doubt()
-        elif self.router.in_batch:
-            return
-        host = self.device.host
-        earlier, host.last_touched = host.last_touched, self._tidy
-        if earlier is not None and earlier != self._tidy:
-            earlier()
-
-    def _doubt(self) -> None:
-        for extent in self.extents() if self.may_be_shared else ():
-            extent.region.doubt()
-
-    def _tidy(self) -> None:
-        with plain_torch():
-            self.unshare_written()
-            for extent in () if self.router.in_batch else self.extents():
-                self.device.host.evict(extent.flat)
-
-    def unshare_written(self) -> None:
-        """Give the shared extents to which this rank has written pages of their own: see Note [Shared regions]."""
-        for extent in self.extents() if self.may_be_shared and self.pending_update is None else ():
-            if extent.region.is_written():
-                self.unshare_weights() if extent is self.weights.extent else extent.unshare()
-
-    def unshare_weights(self) -> None:
-        if (extent := self.weights.extent) is not None and extent.is_shared:
-            self.finish_update()
-            with self.device.lock, plain_torch():
-                self.weights.drop()
-                extent.unshare()
+        self.shared.touch(access)
 
     def refresh(self) -> None:
         """Between batches: take back the weights that the user has replaced."""
@@ -267,7 +231,7 @@ class ParamGroup:
             for slot in self.slots:
                 slot.examine()
                 self.weights.attach(slot.index)
-            self.unshare_written()
+            self.shared.unshare_written()
 
     def is_exclusive(self) -> bool:
         """Tell whether nobody can read or write the weights without meeting a guard."""
@@ -275,8 +239,7 @@ class ParamGroup:
             with internal():
                 if all(slot.is_regular and self._is_unshared(slot) for slot in self.slots):
                     self.sharing = Sharing.EXCLUSIVE
-                    if self.may_be_shared and self.device.streams and self.weights.extent:
-                        self.weights.extent.region.is_written()  # If so, uploads no longer come from the range.
+                    self.shared.look_for_written_weights()
         return self.sharing is Sharing.EXCLUSIVE
 
     def _is_unshared(self, slot: Slot) -> bool:
@@ -289,13 +252,14 @@ class ParamGroup:
         It may if the engine made all of this memory, and no way to it but the guards exists or was ever handed out.
         """
         # C++ may hold a parameter itself, as TorchScript does. So does autograd's node, which never reads it.
+        hooked = self.gradients.accumulators
         return (
             not self.escaped
             and self.is_exclusive()
             and self.weights.are_attached
             and not any(slot.kept.storages for slot in self.slots)
             and self.state.is_exclusive()
-            and all(tensor_users(each) <= self.gradients.is_hooked(index) for index, each in enumerate(self.params))
+            and all(tensor_users(each) <= (index in hooked) for index, each in enumerate(self.params))
         )
 
     def extents(self) -> list[Any]:

@@ -113,10 +113,11 @@ class StandIn(torch.autograd.Function):
             return None, None, None, None
         # Neither autograd.grad nor create_graph=True only adds to `.grad`.
         accumulates = not torch.is_grad_enabled() and compat.will_accumulate(node)
-        if accumulates and slot.group.gradients.offer(slot.index, grad if rows is None else Rows(rows, grad), node):
+        gradient = grad if rows is None else Rows(rows, grad)
+        if accumulates and slot.group.gradients.arrivals.offer(slot.index, gradient, node):
             return None, None, None, None
         with compat.internal():
-            return on_host(grad if rows is None else Rows(rows, grad), slot.cell), None, None, None
+            return on_host(gradient, slot.cell), None, None, None
 
 
 _apply, _AS_IT_IS = compat.apply_untransformed(StandIn), nullcontext()

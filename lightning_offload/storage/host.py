@@ -39,7 +39,7 @@ class Host:
         # A fork would copy private RAM at once if it is pinned, and otherwise as soon as a step writes to it.
         self._ram = FileSpace(None) if accelerator and system.LINUX else None
         self.shares = False  # Whether the other ranks of the node may borrow regions.
-        self.last_touched: Callable[[], None] | None = None  # See `ParamGroup.touch`.
+        self.last_touched: Callable[[], None] | None = None  # See `SharedExtents.touch`.
         self.chunk = tuning.CHUNK // 2
         self.backlog_limit = 0
         self._backlog: deque[tuple[Job, int]] = deque()

@@ -380,7 +380,7 @@ def test_gradient_hooks():
     assert [getattr(tensor, name) for name in compat.GRADIENT_HOOKS] == [None, None]
     tensor.register_hook(abs)
     tensor.register_post_accumulate_grad_hook(print)
-    assert [list(hooks.values()) for hooks in compat.gradient_hooks(tensor)] == [[abs], [print]]
+    assert [*compat.incoming_hooks(tensor).values(), *compat.accumulated_hooks(tensor).values()] == [abs, print]
 
 
 def test_saved_tensor_hooks():
