@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from lightning_offload.activations.offload import ByteCounts, Entry, Stash
 from lightning_offload.activations.recording import Recorder
@@ -64,14 +64,20 @@ class Activations:
         self._stashes: WeakValueDictionary[int, Stash] = WeakValueDictionary()  # By storage, while it is in place.
         self._oldest_first: WeakKeyDictionary[Stash, None] = WeakKeyDictionary()
         self._leaving: list[ref[Stash]] = []
-        self._state: dict[int, Tensor] = {}
+        self._leaves: list[Tensor] = []
+        self._state: dict[int, Tensor] = {}  # The same, by storage.
         self._last: ref[Call] | None = None
         self._transforms = Transforms()
         self.recorder = Recorder(host.meter, self._stash, self._owner_of)
 
     def follow(self, state: Iterable[Tensor]) -> None:
         """Learn which memory is the model's own, and so no activation."""
-        self._state = {compat.storage_id(leaf): leaf for tensor in state for leaf in leaves(tensor)}
+        self._leaves = [leaf for tensor in state for leaf in leaves(tensor)]
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Before a batch, since any of it may have been given new `.data`."""
+        self._state = dict(zip(map(compat.storage_id, self._leaves), self._leaves, strict=True))
 
     def is_idle(self) -> bool:
         """Tell whether everything is kept anyway."""
@@ -83,7 +89,7 @@ class Activations:
     def close(self) -> None:
         self.recorder.close()
         self._transforms = Transforms()
-        self._sizes, self._state = {}, {}
+        self._sizes, self._leaves, self._state = {}, [], {}
         self._disk.clear()
 
     def expect(self, growth: float) -> None:
@@ -272,7 +278,7 @@ class Activations:
     def _save(self, call: Call, tensor: Tensor, storage: UntypedStorage | None, owner: Tensor | None) -> Saved:
         if owner is not None and compat.base_of(tensor) is owner:
             return self._save_weight(tensor, owner, None)
-        if tensor is owner and tensor.is_leaf:
+        if (tensor is owner or (type(tensor) is not Tensor and isinstance(tensor, nn.Parameter))) and tensor.is_leaf:
             return Saved(tensor, is_state=True)
         if compat.in_dispatch_mode():
             with compat.plain_torch():

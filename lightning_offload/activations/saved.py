@@ -100,6 +100,8 @@ class SavedWeight:
                 self._kept, self._storage = self._keep(copy), None
 
     def storage(self) -> UntypedStorage:
+        if self._origin is not None:
+            self._origin.slot.group.router.end_earlier_loan()
         if self._kept is not None:
             return self._kept.storage()
         check_version(self.param, self._version)

@@ -251,6 +251,8 @@ class Executor:
                 for group in touched:
                     group.refresh()
                 self.activations.follow(self._tensors)
+            else:
+                self.activations.refresh()
         for prefetcher in self._prefetchers.values():
             prefetcher.begin_pass(training)
 

@@ -44,6 +44,7 @@ class Scope:
         self.uses: dict[Slot, Use] = {}
         self.hides_weights = False  # Whether the modules' attributes are stand-ins.
         self.result: Any = None
+        self.node = compat.current_node()  # In whose backward it has begun.
         self.cleanups: list[Callable[[], object]] = []
 
     def end(self) -> None:
@@ -258,6 +259,11 @@ class Router:
         elif self.loan is None and self.in_batch and not torch.is_inference_mode_enabled():
             self.loan = Scope(self.blocks[slots[0].group]) if slots[0].group.device.streams else None
         return self.loan
+
+    def end_earlier_loan(self) -> None:
+        """Autograd goes from node to node without a call that we hear, and the last one may have edited its loan."""
+        if self.loan is not None and self.loan.node is not compat.current_node():
+            self.end_loan()
 
     def end_loan(self) -> None:
         if (loan := self.loan) is not None:

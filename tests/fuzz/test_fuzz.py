@@ -83,6 +83,16 @@ FOUND = {
         ("write", "weight", "kept", "after_forward", 3),
         precision="bf16-mixed",
     ),
+    "new_data_for_a_weight_that_a_custom_function_has_saved": Scenario(
+        (Layer("function"),),
+        actions=(Action("write", "weight", "restride", "forward_hook", range(7), 0, "blocks.0.up.weight"),),
+    ),
+    "a_write_in_a_backward_hook_before_a_replay": Scenario(
+        (Layer(), Layer(role="tied")),
+        devices=1,
+        activations="recompute",
+        actions=(Action("write", "weight", "data", "backward_hook", range(1, 2), 1, "blocks.1.up.weight"),),
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
