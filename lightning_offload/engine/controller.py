@@ -58,7 +58,7 @@ class Controller:
         self.gauges.update(self._device_gauges.items())
         self.executor = Executor(host, devices, settings.activations, progress, self._has_ram, self._relieve)
         self._planner = Planner(settings, self.executor, self.budget, local_ranks, optimizers)
-        self.in_hooks = SpillInHooks(host, self.host_gauge, self._room_for_hooks)
+        self.in_hooks = SpillInHooks(host, self.host_gauge, self._room_for_hooks, self._relieve_device)
         self.node: Node | None = None  # Set where the ranks of a node share their state.
         self.plan: Plan | None = None
         self.inputs: Inputs | None = None
@@ -237,6 +237,19 @@ class Controller:
             self._unallocated = max(0, self._unallocated - executor.evict(2 * excess))
             if not self.budget.is_leanest(self.plan, "cpu"):
                 self.schedule.doubt()
+
+    def _relieve_device(self, index: int, nbytes: int) -> None:
+        """Before a hook makes a tensor on a device: if it may not fit, give it the room of the engine's buffers."""
+        gauge = self._device_gauges.get(index)
+        if gauge is None or not gauge.lacks_room(nbytes, ceiling := self.budget.ceiling(index)):
+            return
+        gauge.empty_cache()
+        if gauge.held() + nbytes > ceiling and self.executor.buffer_bytes(index):
+            with uninterrupted():
+                self.executor.release_buffers()
+            gauge.empty_cache()
+            self.schedule.doubt()
+            self._signature = None  # The next batch needs them again.
 
     # Measuring
 

@@ -202,6 +202,16 @@ class Executor:
                         nbytes, unmade = nbytes - max(freed, planned), unmade + max(0, planned - freed)
         return unmade
 
+    def release_buffers(self) -> None:
+        """Free all that the devices hold but whole tensors. Until the next plan, transfers use torch's allocator."""
+        self.quiesce()
+        with plain_torch():
+            for group in self.groups:
+                group.release_copies()
+            for device in self.devices.values():
+                device.reserve(weights=0, gradients=0)
+            self._pipeline.reserve({})
+
     def finish_writes(self) -> None:
         self._pipeline.finish_all()
         with plain_torch():

@@ -167,6 +167,12 @@ class ParamGroup:
             self.weights.set_cached(on_device and copies.cached)
             self.gradients.sender.set_summing(on_device and copies.summed and self.gradients.trains)
 
+    def release_copies(self) -> None:
+        """Free those on the device."""
+        if self.device.streams is not None:
+            self.weights.set_cached(False)
+            self.gradients.sender.set_summing(False)
+
     def copy_bytes(self) -> Iterator[tuple[Place, int]]:
         if (narrow := self.weights.narrow) and narrow.extent is not None and not narrow.extent.region.is_borrowed:
             yield narrow.extent.region.home, narrow.extent.nbytes

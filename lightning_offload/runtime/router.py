@@ -200,7 +200,9 @@ class Router:
     def use(self, scope: Scope, slot: Slot, linked: bool = False) -> Use:
         """Return the stand-in for a weight in a scope. It is `linked` to its parameter whenever autograd is on."""
         linked = linked or torch.is_grad_enabled()
-        if (use := scope.uses.get(slot)) is None:
+        use = scope.uses.get(slot)
+        # No call tells of a write to an address, so an earlier copy serves only if the forward has made it its own.
+        if use is None or (slot.gave_address and not (use.has_views or use.may_be_edited or scope.hides_weights)):
             use = scope.uses[slot] = Use.begin(self.origin(slot, None), linked)
         elif linked:
             with compat.internal():

@@ -205,6 +205,12 @@ class DeviceGauge:
     def held(self) -> int:
         return torch.accelerator.memory_reserved(self._index)
 
+    def lacks_room(self, nbytes: int, ceiling: int) -> bool:
+        """Tell whether a new tensor may take the allocator past `ceiling`. Its cache is taken to be half fragments."""
+        stats = torch.accelerator.memory_stats(self._index)
+        reserved, allocated = (stats.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "allocated"))
+        return reserved + nbytes > ceiling and reserved - allocated < 2 * nbytes
+
     def peak_held(self) -> int:
         stats = torch.accelerator.memory_stats(self._index)
         now, peak = (stats.get(f"reserved_bytes.all.{name}", 0) for name in ("current", "peak"))

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_offload.compat.torch import EagerDispatchMode, plain_torch, storage_id, tree_leaves, tree_map_only
+from lightning_offload.compat.torch import (
+    EagerDispatchMode,
+    operator_schema,
+    plain_torch,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
 from lightning_offload.planning import tuning
 from lightning_offload.planning.sizes import Place
 from lightning_offload.storage import mapped
@@ -152,15 +159,31 @@ class SpillInHooks(Spill):
     share of the room: a copy of the model must not send the arithmetic of every later step to the disk.
     """
 
-    def __init__(self, host: Host, gauge: HostGauge, room: Callable[[], int]) -> None:
-        """`room` returns the RAM that the plan isn't using at the moment."""
+    def __init__(
+        self, host: Host, gauge: HostGauge, room: Callable[[], int], make_room: Callable[[int, int], None]
+    ) -> None:
+        """`room` returns the RAM that the plan isn't using at the moment. `make_room` takes a device and bytes."""
         super().__init__(host, gauge, 0, None)
-        self._room = room
+        self._room, self._make_room = room, make_room
         self._live: Counter[tuple[Place, bool]] = Counter()  # By place, and by whether they are copies.
 
     def live(self, place: Place) -> int:
         """Return the bytes in a place that were made under this mode and are still in use."""
         return self._live[place, True] + self._live[place, False]
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with plain_torch():
+            like = args[0] if args and isinstance(args[0], Tensor) else None
+            if (
+                like is not None
+                and has_storage(like)
+                and like.nbytes >= tuning.TINY
+                and not operator_schema(func).is_mutable
+            ):
+                device = kwargs.get("device") or like.device
+                if device.type not in ("cpu", "meta"):
+                    self._make_room(device.index or 0, like.nbytes)
+        return super()._run(func, args, kwargs)
 
     def _note(self, result: Any, operator: Any) -> None:
         # A tensor on a device can't go elsewhere, but the next plan can make room for it.

@@ -93,6 +93,13 @@ FOUND = {
         activations="recompute",
         actions=(Action("write", "weight", "data", "backward_hook", range(1, 2), 1, "blocks.1.up.weight"),),
     ),
+    "a_write_by_address_between_two_uses_in_a_block": Scenario(
+        devices=1,
+        actions=(
+            Action("keep", "weight", "address", "weight_hook", range(1), 0, "blocks.0.down.weight"),
+            Action("write", "weight", "kept", "in_block", range(1, 2), 0, "blocks.0.down.weight"),
+        ),
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
