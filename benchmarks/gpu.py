@@ -1,9 +1,10 @@
-"""A 3B decoder on one GPU, beside its peers: `python -m benchmarks.gpu`. It needs no network."""
+"""Decoders on one GPU, beside the peers: `python -m benchmarks.gpu`. It needs no network."""
 
 import argparse
 import math
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from subprocess import CalledProcessError
 
@@ -22,10 +24,28 @@ from benchmarks.job import Job
 from benchmarks.measure import measure
 from benchmarks.modelled.cases import GIB, Case, Llama
 from benchmarks.modelled.runs import Run, model
-from benchmarks.peers import zero_offload
+from benchmarks.peers import zero_2_offload, zero_3_offload
 from benchmarks.workloads import DECODERS
 from tests import sim
 
+_ON_GPU = Job("strategy", device="cuda", tokens=2048, warm_up=8, steps=7, checkpointing=False)
+# The peers get the model's checkpointing where they need it to come near the budget.
+WORKLOADS = {
+    "1B-2k": replace(_ON_GPU, model="1B", device_budget=6 * GIB),
+    "3B-2k": replace(_ON_GPU, model="3B", device_budget=12 * GIB),
+    "3B-16k": replace(_ON_GPU, model="3B", device_budget=12 * GIB, batch=8, steps=4, checkpointing=True),
+}
+TOY = Job("strategy", "toy", device="sim", device_budget=3 << 20, batch=2, tokens=16, steps=1)
+SYSTEMS = {
+    "strategy": {"system": "strategy"},
+    "fabric": {"system": "fabric"},
+    "resident": {"system": "stock"},
+    "fsdp2": {"system": "fsdp"},
+    # Its 16-bit weights take a third or half of the budget.
+    "zero-2": {"system": "deepspeed", "options": zero_2_offload(), "checkpointing": True},
+    "zero-3": {"system": "deepspeed", "options": zero_3_offload()},
+    "reflow": {"system": "deepspeed", "options": zero_3_offload(reflow=True)},
+}
 # What the clock calls the systems that it can run.
 MODELLED = {"strategy": "ours", "stock": "resident", "fsdp": "fsdp2"}
 
@@ -92,56 +112,63 @@ def why_missing(job: Job) -> str | None:
     return None
 
 
+def row_of(job: Job, scratch: Path, seconds: float) -> dict:
+    if problem := why_missing(job) or ("not run: out of time" if seconds < 10 else None):
+        return {"note": problem}
+    result = measure(job, scratch, seconds, page_cache=False)
+    if result.error:
+        return {"note": result.error}
+    tokens = job.batch * job.tokens
+    return {
+        "s/step": float(f"{result.step:.3g}"),
+        "tokens/s": round(tokens / result.step),
+        # The model's own 6 operations a parameter and token. Recomputation earns nothing.
+        "TFLOP/s": float(f"{6 * result.parameters * tokens / result.step / 1e12:.3g}"),
+        "device, GiB": float(f"{result.peak_device / GIB:.3g}"),
+        "host, GiB": round(result.peak_rss / GIB, 1),
+        "loss": round(result.loss, 4),
+    }
+
+
+def job_of(system: str, workload: Job) -> Job:
+    """Ours chooses what to recompute, and takes some steps to settle on a plan. The stock Trainer takes as many."""
+    job = replace(workload, **SYSTEMS[system])
+    if job.system in ("strategy", "fabric"):
+        return replace(job, checkpointing=False)
+    if job.system == "stock":
+        return replace(job, checkpointing=False, device_budget=None)
+    return replace(job, warm_up=2, device_budget=None)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--toy", action="store_true", help="a tiny model on the simulated accelerator, to try the script"
-    )
-    parser.add_argument("--seconds", type=float, default=420, help="rows that would end later are reported as not run")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--toy", action="store_true", help="a tiny model on the simulator, to try the script")
+    parser.add_argument("--modelled", action="store_true", help="add the simulator's time for this machine's speeds")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="rows that would end later are not run")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
     if args.toy:
         sim.install()
-        base, batches = Job("strategy", "toy", device="sim", device_budget=3 << 20, tokens=16, steps=1), (1, 2)
-    elif torch.cuda.is_available():
-        base, batches = Job("strategy", "3B", device="cuda", device_budget=12 * GIB, tokens=2048, steps=3), (8, 1)
-    else:
+    elif not torch.cuda.is_available():
         parser.error("there is no GPU. Pass --toy to try the script on the simulated accelerator")
-    machine = measure_machine(base.device, *((1 << 20, 64) if args.toy else (GIB, 8192)))
+    machine = measure_machine(*(("sim", 1 << 20, 64) if args.toy else ("cuda", GIB, 8192)))
     torch.accelerator.empty_cache()
     speeds = {"device": machine.device_bandwidth, "link": machine.link, "RAM": machine.ram_bandwidth}
     speeds = ", ".join(f"{name} {speed / 1e9:.1f} GB/s" for name, speed in speeds.items())
     print(f"Measured: {machine.flops / 1e12:.3g} TFLOP/s in bf16, {speeds}, {machine.cores} cores", flush=True)
 
-    peer = replace(base, device_budget=None, warm_up=2)
-    systems = {
-        "OffloadStrategy": base,
-        "resident": replace(peer, system="stock"),
-        "FSDP2 CPUOffloadPolicy": replace(peer, system="fsdp"),
-        "ZeRO-Offload": replace(peer, system="deepspeed", options=zero_offload()),
-        "Reflow": replace(peer, system="deepspeed", options=zero_offload(reflow=True)),
-    }
     rows, runs = [], {}
+    workloads = {"toy": TOY} if args.toy else {name: WORKLOADS[name] for name in args.workloads}
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch:
-        for name, job in ((name, replace(job, batch=batch)) for name, job in systems.items() for batch in batches):
-            tokens, left = job.batch * job.tokens, deadline - time.monotonic()
-            problem = why_missing(job) or ("not run: out of time" if left < 10 else None)
-            result = None if problem else measure(job, Path(scratch), left, page_cache=False)
-            rows.append({"system": name, "tokens a step": tokens})
-            if result is None or result.error:
-                rows[-1]["note"] = problem or result.error
-                continue
-            if job.system in MODELLED:
-                runs[len(rows) - 1] = as_run(job, machine)
-            rows[-1] |= {
-                "s/step": float(f"{result.step:.3g}"),
-                "modelled s/step": None,
-                "tokens/s": round(tokens / result.step),
-                # The model's own 6 operations a parameter and token. Recomputation earns nothing.
-                "TFLOP/s": float(f"{6 * result.parameters * tokens / result.step / 1e12:.3g}"),
-                "device, GiB": float(f"{result.peak_device / GIB:.3g}"),
-                "host, GiB": round(result.peak_rss / GIB, 1),
-            }
+        for (name, workload), system in product(workloads.items(), args.systems):
+            job = job_of(system, workload)
+            row = {"workload": name, "system": system} | row_of(job, Path(scratch), deadline - time.monotonic())
+            print(row, file=sys.stderr, flush=True)
+            if args.modelled and job.system in MODELLED and "note" not in row:
+                runs[len(rows)] = as_run(job, machine)
+            rows.append(row)
     for index, seconds in zip(runs, modelled(list(runs.values())), strict=True):
         rows[index]["modelled s/step"] = seconds
     print(tabulate(rows, "keys", "github"))

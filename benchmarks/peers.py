@@ -31,7 +31,13 @@ def infinity(params: str = "nvme", sub_group: int = 10_000_000, pipelined: bool 
     }
 
 
-def zero_offload(reflow: bool = False) -> dict:
+def zero_2_offload() -> dict:
+    """ZeRO-2, which keeps 16-bit weights on the GPU and the optimizer in RAM."""
+    zero = {"stage": 2, "overlap_comm": True, "offload_optimizer": {"device": "cpu", "pin_memory": True}}
+    return {"zero_optimization": zero | {"reduce_bucket_size": 10**8, "allgather_bucket_size": 10**8}}
+
+
+def zero_3_offload(reflow: bool = False) -> dict:
     """ZeRO-3 with weights and optimizer in RAM, for a GPU."""
     home = {"device": "cpu", "pin_memory": True}
     zero = {"stage": 3, "overlap_comm": True, "offload_optimizer": home, "offload_param": home}
@@ -48,6 +54,13 @@ def _join_alone(job) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", DS_ACCELERATOR=job.device)
 
 
+def _forget_the_peak(job) -> None:
+    """A peer builds its model on the device, which is much faster there, and not part of any figure."""
+    if job.device != "cpu":
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+
+
 def run_deepspeed(job, folder, make_model, data, mark):
     _join_alone(job)
     import deepspeed
@@ -59,19 +72,21 @@ def run_deepspeed(job, folder, make_model, data, mark):
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
     }
     folder.mkdir(exist_ok=True)
-    for key in ("offload_optimizer", "offload_param"):
-        config["zero_optimization"][key]["nvme_path"] = str(folder)
+    zero = config["zero_optimization"]
+    for key in zero.keys() & {"offload_optimizer", "offload_param"}:
+        zero[key]["nvme_path"] = str(folder)
     deepspeed.init_distributed("gloo" if job.device == "cpu" else "nccl")
     torch.manual_seed(0)
-    with deepspeed.zero.Init(config_dict_or_path=config):
+    with deepspeed.zero.Init(config_dict_or_path=config) if zero["stage"] == 3 else torch.device(job.device):
         model = make_model()
     engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
+    _forget_the_peak(job)
     for batch in data:
         mark()
         loss = workloads.loss_of(engine, [tensor.to(job.device) for tensor in batch])
         engine.backward(loss)
         engine.step()
-    return float(loss), sum(param.ds_numel for param in model.parameters())
+    return float(loss), sum(getattr(param, "ds_numel", param.numel()) for param in model.parameters())
 
 
 def offload_with_fsdp(model, device: str) -> None:
@@ -91,12 +106,10 @@ def run_fsdp(job, folder, make_model, data, mark):
     _join_alone(job)
     torch.distributed.init_process_group("cuda:nccl,cpu:gloo" if job.device == "cuda" else "cpu:gloo")
     torch.manual_seed(0)
-    with torch.device(job.device):  # Initialising is much faster there, and not part of any figure.
+    with torch.device(job.device):
         model = make_model()
     offload_with_fsdp(model, job.device)
-    if job.device != "cpu":
-        torch.accelerator.empty_cache()
-        torch.accelerator.reset_peak_memory_stats()
+    _forget_the_peak(job)
     optimizer = workloads.make_optimizer(job, model.parameters(), fused=True)
     for batch in data:
         mark()

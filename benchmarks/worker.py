@@ -86,9 +86,12 @@ def offload_options(job: Job, folder: Path) -> dict:
     return {"max_memory": budgets, "offload_folder": folder / "offload", **job.options}
 
 
+def accelerator_of(job: Job):
+    return sim.SimAccelerator() if job.device == "sim" else job.device
+
+
 def make_trainer(job: Job, folder: Path, callbacks: list, **flags) -> L.Trainer:
     options = offload_options(job, folder)
-    accelerator = sim.SimAccelerator() if job.device == "sim" else job.device
     if job.system == "strategy":
         strategy = OffloadStrategy(**options)
     elif job.ranks > 1:
@@ -104,7 +107,7 @@ def make_trainer(job: Job, folder: Path, callbacks: list, **flags) -> L.Trainer:
     elif job.precision == "bf16-mixed":
         flags["plugins"] = (MixedPrecision if job.system == "strategy" else FusedAndClipped)("bf16-mixed", job.device)
     return L.Trainer(
-        accelerator=accelerator,
+        accelerator=accelerator_of(job),
         devices=job.ranks,
         strategy=strategy,
         callbacks=callbacks,
@@ -144,7 +147,7 @@ def run_lightning(job: Job, folder: Path, make_model, data: list) -> Result:
 
 def run_fabric(job: Job, folder: Path, make_model, data: list) -> Result:
     clock, strategy = Clock(job, folder), FabricOffloadStrategy(**offload_options(job, folder))
-    fabric = L.Fabric(accelerator=job.device, devices=1, strategy=strategy, precision=job.precision)
+    fabric = L.Fabric(accelerator=accelerator_of(job), devices=1, strategy=strategy, precision=job.precision)
     module = workloads.Module(job, make_model)
     with fabric.init_module():
         module.configure_model()

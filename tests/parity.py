@@ -1,6 +1,7 @@
 """Run one LightningModule under the stock Trainer and under offloading, and compare all that comes out."""
 
 import copy
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
@@ -34,6 +35,17 @@ def reset_devices():
 
 def device_peak(index):
     return torch.cuda.max_memory_allocated(index) if ON_CUDA else sim.peak(index)
+
+
+@contextmanager
+def added_peak():
+    """Yield a list that is given what the body adds to the first device's memory at its peak."""
+    if ON_CUDA:  # cuBLAS takes a workspace at each thread's first product, and keeps it.
+        torch.nn.Linear(8, 8, device=DEVICE)(torch.ones(8, 8, device=DEVICE)).sum().backward()
+    reset_devices()
+    before, added = torch.accelerator.memory_allocated(0), []
+    yield added
+    added.append(device_peak(0) - before)
 
 
 class Log(Logger):

@@ -101,9 +101,11 @@ def test_the_modelled_table():
 
 
 def test_the_gpu_benchmark_runs_at_toy_size():
-    rows = [row for row in table(benchmark("benchmarks.gpu", "--toy")) if row["tokens a step"] == "32"]
+    rows = table(
+        benchmark("benchmarks.gpu", "--toy", "--modelled", "--systems", "strategy", "resident", "fsdp2", "zero-2")
+    )
     peaks = {row["system"]: float(row["device, GiB"]) * GIB for row in rows if not row["note"]}
-    assert max(peaks["OffloadStrategy"], peaks["FSDP2 CPUOffloadPolicy"]) <= 3 << 20 < peaks["resident"]
+    assert max(peaks["strategy"], peaks["fsdp2"]) <= 3 << 20 < peaks["resident"]
     for row in rows:
         if row["system"] in peaks:
             assert min(float(row["s/step"]), float(row["modelled s/step"])) > 0

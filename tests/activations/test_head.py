@@ -1,7 +1,7 @@
 """Cross-entropy on deferred logits runs in chunks, and gives what it gives on `F.linear`'s."""
 
 import weakref
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -264,22 +264,13 @@ def test_backward_has_the_weight_only_through_the_contexts_hooks():
     assert sum(fetched) == 1
 
 
-@contextmanager
-def added_peak():
-    before = torch.accelerator.memory_allocated(0)
-    parity.reset_devices()
-    added = []
-    yield added
-    added.append(parity.device_peak(0) - before)
-
-
 @pytest.mark.parametrize("precision", ["32", "bf16", "bf16-mixed"])
 @pytest.mark.parametrize("steps", [[], ["shift", "float"], ["soft cap", "add", "tanh", "float"]], ids=str)
 def test_the_device_holds_one_chunk_and_the_gradients(precision, steps):
     dtype, autocast, _ = PRECISIONS[precision]
     input, weight = operands(parity.DEVICE, dtype, bias=False, shape=(2, 256, 16), classes=4096)
     chunk_bytes = 2**20
-    with added_peak() as added:
+    with parity.added_peak() as added:
         with torch.autocast(parity.DEVICE, autocast, enabled=autocast is not None):
             logits = deferred_linear(input, weight, chunk_bytes=chunk_bytes)
             for step in steps:

@@ -8,13 +8,23 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("on", "stop"), [("cpu", 4), ("sim", 12)])
-def test_each_run_fits_or_names_a_budget_that_works(on, stop):
-    command = [sys.executable, "-m", "tests.budgets", "--on", on, "--seeds", "0", str(stop)]
+def campaign(on, start, stop):
+    command = [sys.executable, "-m", "tests.budgets", "--on", on, "--seeds", str(start), str(stop)]
     # The simulator can't stand beside CUDA.
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    # On the CPU, which verdict a run near its budget gets depends on the heap.
-    assert ": fits" in done.stdout and (on == "cpu" or ": names a budget that works" in done.stdout)
     assert "\n0 offloaded" not in done.stdout
+    return done.stdout
+
+
+@pytest.mark.parametrize(("on", "stop"), [("cpu", 4), ("sim", 12)])
+def test_each_run_fits_or_names_a_budget_that_works(on, stop):
+    verdicts = campaign(on, 0, stop)
+    # On the CPU, which verdict a run near its budget gets depends on the heap.
+    assert ": fits" in verdicts and (on == "cpu" or ": names a budget that works" in verdicts)
+
+
+def test_a_hook_copies_the_model_on_a_full_device():
+    verdicts = campaign("sim", 125, 126)
+    assert ": fits" in verdicts or ": names a budget that works" in verdicts

@@ -11,7 +11,7 @@ from lightning_offload.planning import tuning
 from tests.compatibility.support import cases, on
 from tests.fuzz import routes
 from tests.models import WIDTH, Regressor, loader, stack
-from tests.parity import Placement, check, device_peak, engine_of, keeping_copies, reset_devices
+from tests.parity import Placement, added_peak, check, engine_of, keeping_copies
 
 SGD = partial(torch.optim.SGD, lr=2**-4, momentum=0.5)
 MIXED = {"precision": "bf16-mixed", "tolerance": 2e-3, "limit_val_batches": 0}
@@ -127,7 +127,7 @@ def test_embeddings_are_looked_up_on_the_host(table, where, flags):
 
 @pytest.mark.slow
 def test_a_huge_table_takes_no_room_on_the_device():
-    reset_devices()
     module = Regressor(partial(Lookup, 1 << 18, 64), SGD)
-    Placement(True, {"device_map": {"": 0, "net.table": "cpu"}}).offloaded(max_steps=3).fit(module)
-    assert device_peak(0) < module.net.table.weight.nbytes / 64
+    with added_peak() as added:
+        Placement(True, {"device_map": {"": 0, "net.table": "cpu"}}).offloaded(max_steps=3).fit(module)
+    assert added[0] < module.net.table.weight.nbytes / 64

@@ -40,6 +40,7 @@ def module(optimizer=ADAMW, net=deep):
 def small_pieces(monkeypatch):
     monkeypatch.setattr(tuning, "CHUNK", 4096)
     monkeypatch.setattr(threads, "cores", lambda: 8)
+    monkeypatch.setattr(tuning, "LARGE_DEVICE", 1 << 50)  # A large card would leave the host no share.
 
 
 @pytest.fixture
