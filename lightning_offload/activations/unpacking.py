@@ -25,6 +25,7 @@ from lightning_offload.runtime import guards, quantized
 from lightning_offload.runtime.access import Access
 from lightning_offload.runtime.blocks import Block
 from lightning_offload.runtime.device import Device
+from lightning_offload.runtime.hook_count import own
 from lightning_offload.runtime.param_group import Slot
 from lightning_offload.runtime.prefetch import Prefetcher
 from lightning_offload.runtime.router import Router
@@ -201,8 +202,8 @@ class Unpacking:
             with compat.internal():
                 nodes = [each for each in nodes_since(result, first_node) if bitsandbytes.is_own_node(each)]
             for node in nodes:
-                node.register_prehook(partial(self._refill, block, lent))
-                node.register_hook(partial(_empty, lent))
+                own(node.register_prehook(partial(self._refill, block, lent)))
+                own(node.register_hook(partial(_empty, lent)))
             if nodes:
                 _empty(lent)
         return result

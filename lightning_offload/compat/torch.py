@@ -283,6 +283,11 @@ def custom_function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def is_compiled_function(function: type) -> bool:
+    """Tell whether `torch.compile` has made an autograd function, whose backward is then a traced graph."""
+    return hasattr(function, "_aot_id")
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

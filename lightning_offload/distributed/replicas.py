@@ -14,20 +14,15 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from lightning_offload.bucket import AsyncGradientBucket
-from lightning_offload.compat.torch import (
-    accumulated_hooks,
-    at_end_of_backward,
-    has_backward_hooks,
-    incoming_hooks,
-    internal,
-    plain_torch,
-)
+from lightning_offload.compat.torch import at_end_of_backward, internal, next_sequence_number, plain_torch
 from lightning_offload.distributed.averages import SharedAverages
 from lightning_offload.distributed.node import Node
 from lightning_offload.distributed.stopping import Stopping
+from lightning_offload.distributed.user_code import UserCode
 from lightning_offload.planning import tuning
 from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access
+from lightning_offload.runtime.hook_count import own
 from lightning_offload.runtime.placement import Placement
 from lightning_offload.shadow import shadow
 from lightning_offload.storage.host import Host
@@ -52,7 +47,7 @@ class _Batch:
 class Replicas:
     """Reduces gradients while backward runs, which takes them out of `.grad` until their averages arrive.
 
-    DDP shows each rank its own until backward ends. So where a hook may look, reducing begins only then.
+    DDP shows each rank its own until backward ends. So where user code may look, reducing begins only then.
     """
 
     def __init__(
@@ -60,7 +55,8 @@ class Replicas:
     ) -> None:
         """`device` is where the backend wants the tensors of a collective."""
         self._model, self._placement, self._host, self._device = model, placement, host, device
-        self._has_hooks = self._others_have_hooks = False
+        self._user_code = UserCode(model, placement)
+        self._may_look = self._others_may_look = False
         self.node, self.averages = node, None if node is None else SharedAverages(node)
         self._lock = threading.RLock()  # Gradients become ready on each device's thread and on the CPU's.
         self._order: dict[Tensor, int] = {}  # In which they became ready on rank 0, the first time.
@@ -113,14 +109,15 @@ class Replicas:
         with internal():
             params = [param for param in reversed(params) if param.requires_grad]
             nodes = {param: get_gradient_edge(param).node for param in params}
-            self._has_hooks = any(map(self._is_hooked, params)) or any(map(has_backward_hooks, self._model.modules()))
-        begun = False
+        begun, next_node = False, next_sequence_number()
 
         def begin(*_: object) -> None:
             # The hook runs in the outermost backward. Its end comes after those of reentrant checkpoints.
             nonlocal begun
             if not self._batches:
                 begun = True
+                with internal():  # Here, since an overridden `backward` may have added hooks.
+                    self._may_look = self._user_code.runs_in_backward(loss, params, next_node)
                 self._begin(params)
                 at_end_of_backward(partial(self._end, params))
 
@@ -133,9 +130,9 @@ class Replicas:
                     stack.enter_context(shadow(group.gradients.arrivals, "divert", self._divert))
                 for param, node in nodes.items():
                     # Unlike the hooks of a tensor, those of its node run even if its gradient took another way.
-                    stack.enter_context(node.register_hook(partial(self._ready, param)))
+                    stack.enter_context(own(node.register_hook(partial(self._ready, param))))
                 if loss.requires_grad:
-                    stack.enter_context(loss.register_hook(begin))
+                    stack.enter_context(own(loss.register_hook(begin)))
                 yield
             if not begun:  # The user's own backward has started from another tensor.
                 self._begin(params)
@@ -148,14 +145,10 @@ class Replicas:
             if self.averages is not None:
                 self.averages.abandon()
 
-    def _is_hooked(self, param: Tensor) -> bool:
-        before, after, slot = incoming_hooks(param), accumulated_hooks(param), self._placement.slots.get(param)
-        return bool(before) or len(after or ()) > (slot is not None and slot.group.gradients.is_hooked(slot.index))
-
     @property
     def _overlaps(self) -> bool:
         """All ranks choose alike, or the user's own collectives in backward would meet ours in another order."""
-        return not (self._has_hooks or self._others_have_hooks)
+        return not (self._may_look or self._others_may_look)
 
     def _begin(self, params: Sequence[Tensor]) -> None:
         with internal():
@@ -169,11 +162,11 @@ class Replicas:
         batches = list(dict.fromkeys(self._batches.values()))
         with self._lock, plain_torch():
             self._finish()
-            # A weight that is shared between reentrant checkpoints gets more gradient after its batch has left.
+            # A backward inside this one can give a weight more gradient after its batch has left.
             # Averaging is linear, so averaging again gives the right sum.
-            flags = [self.stopping.is_wanted, self._has_hooks, *(batch.late for batch in batches)]
+            flags = [self.stopping.is_wanted, self._may_look, *(batch.late for batch in batches)]
             dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32, device=self._device))
-            self.stopping.votes, self._others_have_hooks, *late = counts.tolist()
+            self.stopping.votes, self._others_may_look, *late = counts.tolist()
             self._ahead = deque(batch for batch, again in zip(batches, late, strict=True) if again)
             self._finish()
             if not all(param in self._order for param in params):

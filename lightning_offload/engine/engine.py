@@ -26,6 +26,7 @@ from lightning_offload.planning.result import Plan
 from lightning_offload.planning.sizes import BudgetError, Place
 from lightning_offload.runtime import dispatched, hooks, quantized
 from lightning_offload.runtime.access import Access
+from lightning_offload.runtime.hook_count import own
 from lightning_offload.runtime.placement import Progress
 from lightning_offload.runtime.settings import Settings
 from lightning_offload.runtime.signals import uninterrupted
@@ -198,7 +199,7 @@ class Engine:
             apply_to_tensors(model, lambda tensor: tensor if tensor in planned else tensor.to(self._devices[0]))
         self._discovery.close()
         if training and optimizers is not None:
-            self._discovery.enter_context(register_optimizer_step_pre_hook(self._notice))
+            self._discovery.enter_context(own(register_optimizer_step_pre_hook(self._notice)))
             if hooks_follow:
                 self._enter_hook()
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_offload.compat.torch import never_compiled, put_step_hooks_innermost
 from lightning_offload.planning.optimizers import traits_of
+from lightning_offload.runtime.hook_count import own
 
 # Surrounds what the optimizer's own code does after its closure, and is told whether that can be streamed.
 # It gives True if the step was done on entry.
@@ -19,7 +20,10 @@ class StepHooks:
         self._update = update
         self._depth = 0  # A subclass's step may call its parent's, which runs the hooks again.
         self._updating = ExitStack()
-        self._handles = (optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after))
+        self._handles = (
+            own(optimizer.register_step_pre_hook(self._before)),
+            own(optimizer.register_step_post_hook(self._after)),
+        )
 
     def put_innermost(self, optimizer: Optimizer) -> None:
         put_step_hooks_innermost(optimizer, *(handle.id for handle in self._handles))

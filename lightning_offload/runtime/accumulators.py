@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_offload.compat.torch import incoming_hooks
+from lightning_offload.runtime.hook_count import own
 
 
 class _Hooked(NamedTuple):
@@ -31,8 +32,8 @@ class Accumulators:
     def hook(self, index: int) -> None:
         param, handles = self._params[index], ExitStack()
         node = _node_of(param)
-        before = handles.enter_context(node.register_prehook(partial(self._before, index)))
-        handles.enter_context(param.register_post_accumulate_grad_hook(partial(self._after, index)))
+        before = handles.enter_context(own(node.register_prehook(partial(self._before, index))))
+        handles.enter_context(own(param.register_post_accumulate_grad_hook(partial(self._after, index))))
         self._hooked[index] = _Hooked(node, before.hooks_dict_ref(), handles)
 
     def unhook(self, index: int) -> None:

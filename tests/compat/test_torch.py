@@ -479,6 +479,13 @@ def test_apply_untransformed_records_the_function():
     assert compat.custom_function_of(result.grad_fn) is Double and torch.autograd.grad(result, tensor)[0] == 2
 
 
+@pytest.mark.slow
+def test_is_compiled_function():
+    node = torch.compile(lambda x: x.exp(), backend="aot_eager")(leaf()).grad_fn
+    assert compat.is_compiled_function(compat.custom_function_of(node))
+    assert not compat.is_compiled_function(torch.autograd.Function)
+
+
 def test_a_backward_inside_another_has_an_id_of_its_own():
     ids, (outer, inner) = [], (torch.ones(1, requires_grad=True) for _ in range(2))
     inner.register_hook(lambda _: ids.append(compat.backward_id()))

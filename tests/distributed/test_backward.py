@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_offload.planning import tuning
 from tests import parity
 from tests.compatibility.support import snapshot
 from tests.compatibility.test_gradients_in_backward import ClipsInBackward
@@ -47,6 +48,43 @@ class ReadsOthersInHooks(Regressor):
         self.seen.append([snapshot(param.grad) for param in self.net[2].parameters()])
 
 
+class ReadsInAnActivationsHook(Regressor):
+    """From the third batch on, when the earlier ones have let reductions overlap."""
+
+    def forward(self, x):
+        x = self.net[0](x)
+        return self.net[1:](self.watched(x) if self.trainer.fit_loop.total_batch_idx > 2 else x)
+
+    def watched(self, x):
+        x.register_hook(self.look)
+        return x
+
+    def look(self, *_):
+        self.seen.append([snapshot(param.grad) for param in self.net[2].parameters()])
+
+
+class ReadsInANodesHook(ReadsInAnActivationsHook):
+    def watched(self, x):
+        x.grad_fn.register_prehook(self.look)
+        return x
+
+
+class ReadsInAFunction(ReadsInAnActivationsHook):
+    class Looking(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, look):
+            context.look = look
+            return x.clone()
+
+        @staticmethod
+        def backward(context, grad):
+            context.look()
+            return grad, None
+
+    def watched(self, x):
+        return self.Looking.apply(x, self.look)
+
+
 class ClipsInAHook(Regressor):
     def __init__(self):
         super().__init__()
@@ -68,10 +106,12 @@ class Manual(ClipsInBackward):
 
 
 MODULES = [ClipsInBackward, ReadsInBackward, ReplacesInBackward, ReadsInAHook, ReadsOthersInHooks, ClipsInAHook]
+MODULES += [ReadsInAnActivationsHook, ReadsInANodesHook, ReadsInAFunction]
 CASES = {f"{make.__name__}-{count}": (make, count) for make in MODULES for count in (1, 2)} | {"Manual": (Manual, 1)}
 
 
 def _train_all(rank):
+    tuning.REDUCE_BATCH = 2000  # So that batches could leave before backward ends.
     for case, (make, accumulate) in CASES.items():
         for where in ["stock", *PLACES]:
             torch.manual_seed(0)

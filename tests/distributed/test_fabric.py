@@ -54,6 +54,7 @@ def _run_all(rank):
                 meter = fabric.strategy.engine.meter
                 assert meter.to_device if where == "device" else meter.disk_read
                 assert meter.shortcuts["joint_update"] or case == "without_sync"
+                assert fabric.strategy.engine.replicas._overlaps, "Fabric's own hooks were taken for the user's"
                 with pytest.raises(RuntimeError, match="fabric.backward"):
                     set_up(fabric)[0](torch.ones(1, WIDTH, device=fabric.device)).sum().backward()
                 fabric.strategy.run.close()

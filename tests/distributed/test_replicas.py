@@ -4,7 +4,6 @@ import logging
 import os
 import resource
 import signal
-import threading
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_offload import OffloadStrategy
+from lightning_offload.compat.torch import current_node
 from lightning_offload.planning import tuning
 from tests import parity
 from tests.distributed import ranks
@@ -25,29 +25,21 @@ from tests.models import Regressor, loader, stack
 
 def _watch_reductions(rank, where):
     module, events = Regressor(data=partial(loader, batches=12)), []
-    all_reduce, started = dist.all_reduce, threading.Semaphore(0)
+    all_reduce = dist.all_reduce
 
     def noting(tensor, *args, **kwargs):
         if kwargs.get("async_op"):
-            events[-1].append(tensor.nbytes)
-            started.release()
+            events[-1].append((tensor.nbytes, current_node() is not None))
         return all_reduce(tensor, *args, **kwargs)
 
-    def reach_first_block(grad):
-        # A device has its own backward thread, which may be ahead of the one that starts the reductions.
-        while len(events) % 3 == 0 and len(events[-1]) < 3 and started.acquire(timeout=30):
-            pass
-        events[-1].append("first block")
-
-    module.net[0].register_forward_hook(lambda block, args, output: output.register_hook(reach_first_block) and None)
     begin = LambdaCallback(on_train_batch_start=lambda *args: events.append([]))
     trainer = ranks.trainer(where, accumulate_grad_batches=3, max_epochs=1, limit_val_batches=0, callbacks=[begin])
     with mock.patch.object(tuning, "REDUCE_BATCH", 2000), mock.patch.object(dist, "all_reduce", noting):
         trainer.fit(module)
-    assert [events[index] for index in (0, 1, 3, 4)] == [["first block"]] * 4
+    assert [events[index] for index in (0, 1, 3, 4)] == [[]] * 4
     for last in (events[2], events[5]):
-        assert last.index("first block") >= 3, "no batch left while backward ran"
-        sizes = [size for size in last if size != "first block"]
+        sizes, in_a_node = zip(*last, strict=True)
+        assert sum(in_a_node) >= 3, "no batch left while backward ran"
         assert max(sizes) < 2100
         assert 1 <= sum(sizes) / sum(param.nbytes for param in module.parameters()) < 1.05
 

@@ -32,7 +32,6 @@ from tests.fuzz.scenario import Scenario
 
 SHORTCUTS = ["shared_gradient", "shared_extent", "joint_update", "late_update", "narrow_copy"]
 _PATIENCE = 90  # Seconds after which a scenario counts as hung.
-_IN_BACKWARD = [*actions.PARAMETER_MOMENTS, "activation_hook", "backward_pre_hook", "backward_hook"]
 
 
 @dataclass(frozen=True)
@@ -95,8 +94,7 @@ def fair(scenario):
     recomputes = any(layer.call != "direct" for layer in scenario.layers)
 
     def sees_reduction(action):
-        in_backward = action.moment in _IN_BACKWARD or (recomputes and action.moment in actions.BLOCK_MOMENTS)
-        return action.subject == "grad" and in_backward
+        return action.subject == "grad" and recomputes and action.moment in actions.BLOCK_MOMENTS
 
     return drawing.fair(replace(scenario, actions=tuple(each for each in scenario.actions if not sees_reduction(each))))
 

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable
 from torch import Tensor
 
 from lightning_offload.compat import torch as compat
+from lightning_offload.runtime.hook_count import own
 
 
 class _Graph:
@@ -52,7 +53,7 @@ class Batches:
                 # An edit in place gives a view another node.
                 for each in (tensor, compat.base_of(tensor)):
                     if each is not None and each.grad_fn is not None:
-                        each.grad_fn.register_prehook(graph)
+                        own(each.grad_fn.register_prehook(graph))
         self._graphs.append(weakref.ref(graph))
 
     def note_step(self, optimizer: object, optimizers: Collection[object]) -> bool:

@@ -18,6 +18,7 @@ from lightning_offload.activations.head import is_deferred
 from lightning_offload.compat.lightning import is_backward_check
 from lightning_offload.compat.torch import never_compiled
 from lightning_offload.integrations.common import building
+from lightning_offload.runtime.hook_count import own
 
 if TYPE_CHECKING:
     from lightning_offload.integrations.fabric.strategy import FabricOffloadStrategy
@@ -78,8 +79,8 @@ class PrecisionHooks:
             apply_to_collection(converted, Tensor, note)
             run.note_outputs(tensors)
             for tensor in tensors:
-                if is_deferred(tensor) and tensor.requires_grad:
-                    _spare_backward_check(tensor)
+                if tensor.requires_grad and (is_deferred(tensor) or self._strategy.world_size > 1):
+                    _expect_backward_check(tensor)
         return converted
 
     def backward(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -103,14 +104,16 @@ class _Uncompiled(AbstractContextManager[None]):
         return self._context.__exit__(*error)
 
 
-def _spare_backward_check(logits: Tensor) -> None:
-    """Leave out the hook that Fabric is about to register, since any hook makes deferred logits real."""
-    reference = weakref.ref(logits)
+def _expect_backward_check(output: Tensor) -> None:
+    """The hook that Fabric is about to register is no user's. Deferred logits go without: any hook makes them real."""
+    reference = weakref.ref(output)
 
     def register_hook(hook: Callable[..., Any]) -> Any:
         tensor = reference()
         assert tensor is not None
         del vars(tensor)["register_hook"]
-        return None if is_backward_check(hook) else tensor.register_hook(hook)
+        if not is_backward_check(hook):
+            return tensor.register_hook(hook)
+        return None if is_deferred(tensor) else own(tensor.register_hook(hook))
 
-    vars(logits)["register_hook"] = register_hook
+    vars(output)["register_hook"] = register_hook
