@@ -11,7 +11,7 @@ from lightning_offload.distributed.node import Node, describe_sharing
 from lightning_offload.engine.executor import Executor
 from lightning_offload.planning.blocks import Layout, split_model
 from lightning_offload.planning.choosing import Goal
-from lightning_offload.planning.costs import Cost, autocast_weights, count_costs
+from lightning_offload.planning.costs import Cost, autocast_weights, compact_gradients, count_costs
 from lightning_offload.planning.guessing import guess_workload
 from lightning_offload.planning.optimizers import is_streamed
 from lightning_offload.planning.placement import Plan, make_plan
@@ -66,9 +66,9 @@ class Planner:
         cast = autocast_weights(layout) if job.autocasts else set()
         for group in executor.groups:
             self._widened.update(group.params if group.gradients.is_wider_than_planned else ())
-        compact = {key for key in cast if len(layout.names[key]) == 1 and layout.tensors[key] not in self._widened}
-        if not (job.compact and streamed == optimizers and executor.placement.uses_guards):
-            compact = set()
+        narrow = {key for key in cast if layout.tensors[key] not in self._widened}
+        may_hold = job.compact and executor.placement.uses_guards
+        compact = compact_gradients(layout, narrow, optimizers) if may_hold else set()
         costs = count_costs(layout, optimizers, training=job.training, cast=cast, compact=compact, on_cpu=not devices)
         node = node if job.training else None
         costs = costs if node is None else node.assign(layout, costs, optimizers)

@@ -14,7 +14,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from lightning_offload.compat.torch import buffers_of, sparse_parts
 from lightning_offload.planning import tuning
 from lightning_offload.planning.blocks import Block, Layout
-from lightning_offload.planning.optimizers import Traits, bare_step, traits_of, twin_of
+from lightning_offload.planning.optimizers import Traits, bare_step, is_streamed, traits_of, twin_of
 
 _AUTOCAST_FORWARDS = (nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 
@@ -101,6 +101,11 @@ def _with_update(cost: Cost, traits: Traits | None) -> Cost:
     # One more for the gradient in full width.
     whole = 0 if traits.elementwise or traits.block else cost.total + (1 + traits.temporaries) * cost.weight
     return cost._replace(whole=whole, prefers_device=not traits.elementwise)
+
+
+def compact_gradients(layout: Layout, cast: set[str], optimizers: Sequence[Optimizer]) -> set[str]:
+    """Return those of autocast's weights whose gradients can stay in 16 bits. A tied weight's is a sum, with 32."""
+    return {key for key in cast if len(layout.names[key]) == 1} if all(map(is_streamed, optimizers)) else set()
 
 
 def autocast_weights(layout: Layout) -> set[str]:

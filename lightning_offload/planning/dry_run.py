@@ -13,10 +13,9 @@ from lightning_offload.planning import batches
 from lightning_offload.planning.blocks import Layout, split_model
 from lightning_offload.planning.budgets import default_budgets
 from lightning_offload.planning.choosing import Goal
-from lightning_offload.planning.costs import autocast_weights, count_costs
+from lightning_offload.planning.costs import autocast_weights, compact_gradients, count_costs
 from lightning_offload.planning.forecast import Sizes
 from lightning_offload.planning.machine import Machine, named_machine
-from lightning_offload.planning.optimizers import is_streamed
 from lightning_offload.planning.placement import Plan, make_plan
 from lightning_offload.planning.prediction import Run, machine_budgets, predict, process_overhead, trace
 from lightning_offload.planning.recipes import (
@@ -114,8 +113,7 @@ def plan(
     layout, optimizers = _prepare(real, optimizer, PRECISIONS[name])
     # Under autocast the engine keeps offloaded gradients in 16 bits, unless they are added to.
     cast = autocast_weights(layout) if has_batch and name in _AUTOCAST else set()
-    may_be_compact = accumulate_grad_batches == 1 and all(map(is_streamed, optimizers))
-    compact = {key for key in cast if len(layout.names[key]) == 1 and may_be_compact}
+    compact = compact_gradients(layout, cast, optimizers) if accumulate_grad_batches == 1 else set()
     costs = count_costs(layout, optimizers, training=training, cast=cast, compact=compact, on_cpu=not devices)
     if quantize:
         packed = quantized_costs(layout, costs, quantize, batches.output_layer(model)) | packed

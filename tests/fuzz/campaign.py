@@ -89,22 +89,25 @@ def shrink(scenario, verdict, judge, fair=fair):
 
 
 def run(seeds, without=(), shrinking=False):
+    return compare({seed: fair(draw(seed).without(without)) for seed in seeds}, Judge(), fair, PATHS, shrinking)
+
+
+def compare(scenarios, judge, fair, paths, shrinking=False, verbose=False):
     """Print each seed that differs, then the totals. Return the seeds that differ, and how many runs reached what."""
-    differing, refused, reached = [], [], Counter()
-    with Judge() as judge:
-        for seed in seeds:
-            scenario = fair(draw(seed).without(without))
+    differing, refused, reached = [], {}, Counter()
+    with judge:
+        for seed, scenario in scenarios.items():
             verdict = judge(scenario)
             reached.update(verdict.reached)
             if verdict.refusal:
-                refused.append(seed)
+                refused[seed] = verdict.refusal
             elif verdict.difference:
                 differing.append(seed)
                 if shrinking:
-                    scenario, verdict = shrink(scenario, verdict, judge)
-                print(f"seed {seed}: {verdict.difference}\n{scenario}", flush=True)
-    reached["compared"] = len(seeds) - len(refused)
+                    scenario, verdict = shrink(scenario, verdict, judge, fair)
+                print(f"seed {seed}: {verdict.details if verbose else verdict.difference}\n{scenario}", flush=True)
+    reached["compared"] = len(scenarios) - len(refused)
     print(f"{len(differing)} of {reached['compared']} seeds differ: {differing}")
-    print(f"The stock Trainer refused {len(refused)} more: {refused}")
-    print("Runs that took each path:", ", ".join(f"{name} {reached[name]}" for name in PATHS))
+    print(f"The stock Trainer refused {len(refused)} more: {refused if verbose else list(refused)}")
+    print("Runs that took each path:", ", ".join(f"{name} {reached[name]}" for name in paths))
     return differing, reached

@@ -9,7 +9,6 @@ import random
 import sys
 import tempfile
 import traceback
-from collections import Counter
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -191,24 +190,7 @@ class Judge(ExitStack):
 
 
 def run(seeds, shrinking=False, verbose=False):
-    """Print each seed that differs, then the totals. Return the seeds that differ, and how many runs reached what."""
-    differing, refused, reached = [], {}, Counter()
-    with Judge() as judge:
-        for seed in seeds:
-            verdict = judge(scenario := draw(seed))
-            reached.update(verdict.reached)
-            if verdict.refusal:
-                refused[seed] = verdict.refusal
-            elif verdict.difference:
-                differing.append(seed)
-                if shrinking:
-                    scenario, verdict = campaign.shrink(scenario, verdict, judge, fair)
-                print(f"seed {seed}: {verdict.details if verbose else verdict.difference}\n{scenario}", flush=True)
-    reached["compared"] = len(seeds) - len(refused)
-    print(f"{len(differing)} of {reached['compared']} seeds differ: {differing}")
-    print(f"DistributedDataParallel refused {len(refused)} more: {refused if verbose else list(refused)}")
-    print("Runs that took each path:", ", ".join(f"{name} {reached[name]}" for name in SHORTCUTS))
-    return differing, reached
+    return campaign.compare({seed: draw(seed) for seed in seeds}, Judge(), fair, SHORTCUTS, shrinking, verbose)
 
 
 def main():
