@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from functools import partial
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -84,7 +83,11 @@ class Slot(Watcher):
         if self.kept.storages:
             with plain_torch():
                 self.group.weights.drop()
-                self.kept.synchronize(self.param, self.cell, partial(self._tell_dependents, Access.WRITE))
+                self.kept.synchronize(self.param, self.cell, self._before_write_from_kept)
+
+    def _before_write_from_kept(self) -> None:
+        self._tell_dependents(Access.WRITE)
+        self.before_write(self.param)
 
     def before_change(self, access: Access) -> None:
         self.synchronize_kept()

@@ -6,6 +6,7 @@ import lightning as L
 import pytest
 import torch
 
+from tests import parity
 from tests.fuzz import campaign, ranks
 from tests.fuzz.actions import Action
 from tests.fuzz.comparing import SHORTCUTS, Verdict, differences, judge, train_stock
@@ -163,6 +164,15 @@ def test_no_seed_differs_on_two_ranks():
     assert not differing, "See why with: python -m tests.fuzz.ranks --shrink --verbose --seeds 100 130"
     assert reached["compared"] >= 0.7 * len(seeds)
     assert reached["joint_update"] >= reached["compared"] / 2
+
+
+def test_a_write_to_a_kept_stand_in_reaches_a_weight_that_the_ranks_share():
+    target = "blocks.0.norm.weight"
+    keep = ranks.Action("keep", "weight", "storage", "in_block", range(4, 5), 0, target)
+    write = ranks.Action("write", "weight", "kept", "in_block", range(5, 6), 0, target, rank=1)
+    with ranks.Judge() as judge:
+        verdict = judge(ranks.fair(ranks.TwoRanks(devices=min(1, parity.DEVICE_COUNT - 1), actions=(keep, write))))
+    assert not verdict.difference and "shared_extent" in verdict.reached
 
 
 @pytest.mark.parametrize("name", FOUND)
