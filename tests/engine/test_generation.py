@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from lightning_offload.storage.pool import Pool
 from tests import parity
-from tests.models import Regressor, loader, stack
+from tests.models import ADAMW, Regressor, loader, stack
 from tests.parity import Placement, check, engine_of
 
 WIDTH, DEPTH, TOKENS = 256, 12, 10
@@ -21,8 +21,9 @@ SLACK = 128 << 20 if parity.ON_CUDA else 0
 class Generating(Regressor):
     """`moved` has the bytes that were fetched for each token of the last validation step."""
 
-    def __init__(self, depth=3, batches=4, size=4):
-        super().__init__(partial(stack, depth, WIDTH), data=partial(loader, batches=batches, size=size, width=WIDTH))
+    def __init__(self, depth=3, batches=4, size=4, optimizer=ADAMW):
+        data = partial(loader, batches=batches, size=size, width=WIDTH)
+        super().__init__(partial(stack, depth, WIDTH), optimizer, data)
 
     def validation_step(self, batch, index):
         x, self.moved, self.cache = batch[0][:1], [], []
@@ -45,7 +46,8 @@ class Generating(Regressor):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_each_weight_is_fetched_twice_and_training_goes_on(placement, precision):
     flags = {"max_epochs": 2, "num_sanity_val_steps": 1, "precision": precision}
-    _, module = check(Generating, placement, tolerance=1e-5 if precision == "32-true" else 1e-3, **flags)
+    # Every kernel rounds this update alike. Ten tokens in bf16 would magnify the last bit of a weight.
+    _, module = check(partial(Generating, optimizer=partial(torch.optim.SGD, lr=2**-4)), placement, **flags)
     assert module.moved[0] > 0 and not any(module.moved[2:])
     assert module.moved[0] >= module.moved[1] / 2  # The batch before has left nothing behind.
 

@@ -31,6 +31,7 @@ from tests.fuzz.scenario import Scenario
 
 SHORTCUTS = ["shared_gradient", "shared_extent", "joint_update", "late_update", "narrow_copy"]
 _PATIENCE = 90  # Seconds after which a scenario counts as hung.
+_IN_BACKWARD = [*actions.PARAMETER_MOMENTS, "activation_hook", "backward_pre_hook", "backward_hook"]
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,15 @@ def draw(seed):
 def fair(scenario):
     """Take out what DistributedDataParallel refuses, and where docs/distributed.md says that we differ from it."""
     scenario = scenario.without(["callback", "thaws", "freezes", "skips_batch", "retained_graph", "adds_group"])
-    scenario = scenario.without(["reentrant", "nested_reentrant"])
+    # It scrambles the gradient of a weight with new strides.
+    scenario = scenario.without(["reentrant", "nested_reentrant", "restride"])
     # DistributedDataParallel runs on the CPU here, which has another generator and other rules for autocast.
     scenario = scenario.without(["dropout", "16-mixed"] if scenario.devices else [])
     recomputes = any(layer.call != "direct" for layer in scenario.layers)
 
     def sees_reduction(action):
-        return action.subject == "grad" and recomputes and action.moment in actions.BLOCK_MOMENTS
+        may_edit_late = action.moment in _IN_BACKWARD and action.verb != "read"
+        return action.subject == "grad" and (may_edit_late or (recomputes and action.moment in actions.BLOCK_MOMENTS))
 
     return drawing.fair(replace(scenario, actions=tuple(each for each in scenario.actions if not sees_reduction(each))))
 
