@@ -49,7 +49,7 @@ def test_the_users_hooks_are_surrounded_and_the_step_is_not():
 
 def test_copies_that_stay_do_not_send_later_temporaries_to_the_disk(tmp_path):
     host, weight = Host(tmp_path), torch.rand(MIB // 4)
-    with SpillInHooks(host, HostGauge(1 << 60), lambda: 25 * MIB) as mode:
+    with SpillInHooks(host, HostGauge(1 << 60), lambda: 25 * MIB, lambda device, nbytes: None) as mode:
         copies = [weight.clone() for _ in range(4)]
         assert [home_of(each + 1) for each in 5 * copies] == 20 * ["cpu"]
         results = [weight + 1 for _ in range(12)]
