@@ -41,6 +41,10 @@ _SHARE_IN_BUILD, _SHARE_IN_STEP = 0.5, 0.8
 _RUNNING: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
+class _LikeAdamW(torch.optim.AdamW):
+    """Making an optimizer wraps its class's `step`. Were that AdamW's, a subclass's step hooks would run twice."""
+
+
 class Engine:
     """One run of one model. Its figures stay readable after `close`."""
 
@@ -187,7 +191,7 @@ class Engine:
         self._find_mapped_weights(model)
         quantized.pack(model, self._devices[0], self.build)
         params = list(model.parameters())
-        guess = [torch.optim.AdamW(params)] if optimizers is None and params else []
+        guess = [_LikeAdamW(params)] if optimizers is None and params else []
         self.follow(optimizers or guess)
         compact = autocasts and not accumulates and self.replicas is None
         _RUNNING.add(self)

@@ -1,7 +1,7 @@
 """Share out one step of a streamed optimizer: offloaded parameters through the pipeline, the others at once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -60,6 +60,8 @@ class Stepper:
         with plain_torch():
             # What happens to a parameter that is listed twice depends on the kernel, so it gets the user's own.
             counts = Counter(param for group in optimizer.param_groups for param in group["params"])
+            if counts.total() > len(counts):
+                counts.update(list(_newcomers_beside_repeats(optimizer, counts)))
             involved = {slots[param].group for param in counts if param in slots}
             for group in involved:
                 group.gradients.settle()
@@ -176,6 +178,17 @@ class Stepper:
                     twin.step_twin(optimizer, [{**options, "params": batch}], optimizer.state)
                 for slot in map(slots.__getitem__, batch if spills else ()):
                     slot.group.state.adopt((id(optimizer), slot.index), optimizer.state[slot.param], traits)
+
+
+def _newcomers_beside_repeats(optimizer: Optimizer, counts: Counter[Tensor]) -> Iterator[Tensor]:
+    """Yield one parameter without state for each group with a repeated one, which must be stepped in the same call.
+
+    Any such parameter makes a foreach kernel take its loop, and that steps a repeated parameter differently.
+    """
+    for group in optimizer.param_groups:
+        stepped = [param for param in group["params"] if param.grad is not None]
+        if any(counts[param] > 1 for param in stepped):
+            yield from [param for param in stepped if not optimizer.state.get(param)][:1]
 
 
 def _streamed_state(

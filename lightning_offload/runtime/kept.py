@@ -4,21 +4,30 @@ from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import torch
+import xxhash
 from torch import Tensor, UntypedStorage
 
+from lightning_offload.compat.torch import plain_torch
+from lightning_offload.storage import system
 from lightning_offload.storage.extent import Cell
 from lightning_offload.storage.tensors import flat, flat_over
-
-# For a weight with aliases, either side may have been written. The weight wins.
-UNKNOWN = torch.empty(0, device="cpu")
 
 
 class KeptCopies:
     """Those of one weight. Nearly always they die with their call, and this is empty."""
 
     def __init__(self) -> None:
-        # With the values that each had when it last agreed with the weight. None means those that the weight has now.
-        self.storages: WeakKeyDictionary[UntypedStorage, Tensor | None] = WeakKeyDictionary()
+        # With a digest of the values that each had when it last agreed with the weight. None means the weight's own.
+        self.storages: WeakKeyDictionary[UntypedStorage, bytes | None] = WeakKeyDictionary()
+
+    def add(self, copy: UntypedStorage, param: Tensor, cell: Cell, is_exclusive: bool) -> None:
+        """The copy has the weight's values. Unless that `is_exclusive`, it can change before we next hear of it."""
+        if is_exclusive:
+            self.storages[copy] = None
+            return
+        with plain_torch():
+            if param.is_cpu and cell.fits(param):
+                self.storages[copy] = _digest(param)
 
     def synchronize(self, param: Tensor, cell: Cell, before_write: Callable[[], None]) -> None:
         """Pass on what was written on either side. Call it under `plain_torch()`."""
@@ -29,9 +38,13 @@ class KeptCopies:
             if storage.nbytes() != len(weight):
                 continue
             values = flat_over(storage).cpu()
-            if agreed is not UNKNOWN and not torch.equal(values, weight if agreed is None else agreed):
+            if _digest(values) != (agreed or _digest(weight)):
                 before_write()
                 weight.copy_(values)
             elif agreed is not None:
                 flat_over(storage).copy_(values.copy_(weight))
-            self.storages[storage] = values
+            self.storages[storage] = _digest(values)
+
+
+def _digest(dense: Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(system.bytes_at(dense.data_ptr(), dense.nbytes)) if dense.nbytes else b"empty"

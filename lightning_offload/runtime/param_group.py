@@ -15,7 +15,7 @@ from lightning_offload.runtime import guards
 from lightning_offload.runtime.access import Access, Guarded, Watcher
 from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.gradients import Gradients
-from lightning_offload.runtime.kept import UNKNOWN, KeptCopies
+from lightning_offload.runtime.kept import KeptCopies
 from lightning_offload.runtime.optimizer_state import OptimizerState
 from lightning_offload.runtime.shared_extents import SharedExtents
 from lightning_offload.runtime.weights import Weights
@@ -77,7 +77,7 @@ class Slot(Watcher):
         self.group.shared.unshare_weights()
 
     def keep_up_to_date(self, copy: UntypedStorage) -> None:
-        self.kept.storages[copy] = None if self.group.is_exclusive() else UNKNOWN
+        self.kept.add(copy, self.param, self.cell, self.group.is_exclusive())
 
     def synchronize_kept(self) -> None:
         if self.kept.storages:
@@ -98,9 +98,12 @@ class Slot(Watcher):
             dependent.before_change(access)
 
     def after_write(self, tensor: Tensor) -> None:
-        self.synchronize_kept()
         with plain_torch():
+            was_attached = self.group.weights.is_attached(self.index)
             self.examine()
+            if was_attached and not self.group.weights.is_attached(self.index):
+                self.kept.storages.clear()  # As views do, they stay with the memory that the weight has left.
+            self.synchronize_kept()
             if self.group.homes.weight == "disk":  # Code that replaces every weight would otherwise fill RAM.
                 self.group.weights.attach(self.index)
 

@@ -113,11 +113,14 @@ class Placement:
         def lies_as_in(each: Plan, part: _Part) -> bool:
             return part.tensor.device == self._device(getattr(each.homes[part.key], part.kind))
 
+        def has_kept_stand_ins(tensor: Tensor) -> bool:
+            return tensor in self.slots and bool(self.slots[tensor].kept.storages)
+
         kept = {
             part.key: earlier.homes[part.key]
             for part in self._parts(what.layout, what.optimizers, ())
             if part.key in earlier.homes and lies_as_in(earlier, part) and not lies_as_in(plan, part)
-            if has_storage(part.tensor) and has_dependent_aliases(part.tensor)
+            if (has_storage(part.tensor) and has_dependent_aliases(part.tensor)) or has_kept_stand_ins(part.tensor)
         }
         if not kept:
             return plan
@@ -135,6 +138,7 @@ class Placement:
                 leaf.untyped_storage() for part in self._parts(what.layout, (), ()) for leaf in leaves(part.tensor)
             )
         wanted = {tuple(id(each.tensor) for each in members): members for members in _cut_groups(plan, what)}
+        kept = {param: slot.kept for param, slot in self.slots.items() if slot.kept.storages}
         self._close([group for group in self.groups if not self._stays(group, wanted, plan, what)])
         grouped = {identity for identities in wanted for identity in identities}
         work: list[tuple[Place, int, Callable[[], object]]] = [
@@ -152,6 +156,8 @@ class Placement:
             work.sort(key=lambda each: (each[0] != "disk", each[0] != "cpu"))
             self._run(work)
         finally:
+            for param in kept.keys() & self.slots.keys():  # A weight may be in a new group.
+                self.slots[param].kept = kept[param]
             for param, grad in grads.items():
                 param.grad = grad.to(param.device)
             for tensor in crossing:

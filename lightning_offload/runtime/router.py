@@ -176,6 +176,8 @@ class Router:
                 use.is_exposed = use.has_views = True  # No guard hears of the views that are taken from here.
             if name in _ALIASES or name in _STORAGES or id(use.slot.param) in written:
                 use.detach_from_origin()
+            if name.startswith("_foreach_") and id(use.slot.param) in written:
+                use.is_exposed = True  # Under a dispatch mode, these raise no version.
         result = func(*_replaced(args, copies), **{key: _replaced(value, copies) for key, value in kwargs.items()})
         if name in _ALIASES:
             uses[0].aliases.append(weakref.ref(result))

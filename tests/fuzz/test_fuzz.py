@@ -101,6 +101,32 @@ FOUND = {
             Action("write", "weight", "kept", "in_block", range(1, 2), 0, "blocks.0.down.weight"),
         ),
     ),
+    "a_kept_stand_in_across_new_plans": on_a_device(
+        (Layer(),),
+        ("keep", "weight", "storage", "backward_pre_hook", 1),
+        ("read", "weight", "kept", "after_forward", 4),
+        home="budget",
+    ),
+    "a_write_to_a_kept_stand_in_of_a_weight_with_an_alias": on_a_device(
+        (Layer(),),
+        ("keep", "weight", "storage", "forward_hook", 2),
+        ("write", "weight", "kept", "after_forward", 2),
+        ("read", "weight", "address", "before_forward", 0),
+    ),
+    "new_data_under_a_stand_in_that_autograd_has_saved": on_a_device(
+        (Layer(),),
+        ("read", "weight", "detach", "forward_pre_hook", 3),
+        ("write", "weight", "rebind", "weight_hook", 3),
+        loop="retained_graph",
+    ),
+    "a_foreach_write_in_a_block_that_is_recorded": Scenario(
+        actions=(Action("write", "weight", "foreach", "forward_pre_hook", range(1, 2), 0, "blocks.0.up.bias"),),
+        devices=1,
+        activations="recompute",
+    ),
+    "a_repeated_parameter_beside_a_late_one": Scenario(
+        (Layer("experts"),), optimizer="momentum", foreach="foreach", grouping="duplicate"
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
@@ -214,3 +240,10 @@ def test_shrinking_leaves_only_what_the_failure_needs():
     assert campaign.shrink(start, judge(start), judge)[0] == Scenario(
         (Layer(role="twice"),), accumulate=2, actions=(left,)
     )
+
+
+def test_step_hooks_run_as_often_in_a_process_that_has_made_no_adamw():
+    look = Action("read", "grad", "operator", "step_pre_hook", range(6), 0, "blocks.0.up.weight")
+    with campaign.Judge() as fresh:
+        verdict = fresh(Scenario(optimizer="unknown_subclass", devices=1, actions=(look,)))
+    assert not verdict.difference and not verdict.refusal
