@@ -211,7 +211,7 @@ def tensor_users(tensor: Tensor) -> int:
 
 
 def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+    first._swap_data_ptr_(second)
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:

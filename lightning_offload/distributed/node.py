@@ -47,7 +47,7 @@ def connect(local_ranks: int, timeout: float) -> Board | None:
     local = slice(rank - rank % local_ranks, rank - rank % local_ranks + local_ranks)
     with suppress(OSError):
         if system.LINUX and guards.work() and peers.writes_show():
-            fd = os.memfd_create("lightning-offload-board")
+            fd = system.file_in_ram("lightning-offload-board")
             os.pwrite(fd, secret, 16)
     try:
         for index, (link, theirs) in enumerate(_gather((f"/proc/{os.getpid()}/fd/{fd}", secret))[local]):
@@ -66,7 +66,7 @@ def connect(local_ranks: int, timeout: float) -> Board | None:
 
 
 def _gather(value: object) -> list:
-    values = [None] * dist.get_world_size()
+    values: list[object] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 

@@ -38,10 +38,18 @@ class KeptCopies:
             if storage.nbytes() != len(weight):
                 continue
             values = flat_over(storage).cpu()
-            if _digest(values) != (agreed or _digest(weight)):
+            ours, theirs = _digest(weight), _digest(values)
+            if theirs not in (ours, agreed or ours):
+                if agreed not in (None, ours):
+                    del self.storages[storage]
+                    raise RuntimeError(
+                        f"An offloaded weight of shape {tuple(param.shape)} was written both through memory that was"
+                        " kept from inside its block, which is a copy on the device, and through another alias."
+                        " Write to the parameter itself, or keep it on the device with `device_map`."
+                    )
                 before_write()
                 weight.copy_(values)
-            elif agreed is not None:
+            elif theirs != ours:
                 flat_over(storage).copy_(values.copy_(weight))
             self.storages[storage] = _digest(values)
 

@@ -54,7 +54,10 @@ class Origin(NamedTuple):
         return storage
 
     def _plain_copy(self) -> Tensor:
-        return Tensor.to(self.slot.param, self.block.device.device, self.dtype or self.slot.param.dtype, copy=True)
+        copy = Tensor.to(self.slot.param, self.block.device.device, self.dtype or self.slot.param.dtype, copy=True)
+        # A checkpoint's second run has to save the weight in the same way as its first, when it lay in its cell.
+        copy.untyped_storage().origin = self  # type: ignore[attr-defined]
+        return copy
 
     def _from_group(self) -> torch.UntypedStorage:
         slot, dtype, block, prefetcher = self
@@ -226,5 +229,5 @@ class Use:
                 (param if in_place else param.data).copy_(self.tensor)
             for alias in aliases:
                 geometry = Geometry.of(alias)
-                start = param.storage_offset() * param.itemsize // alias.itemsize
+                start = int(param.storage_offset()) * param.itemsize // alias.itemsize
                 alias.data = geometry._replace(offset=geometry.offset + start).over(param.untyped_storage())

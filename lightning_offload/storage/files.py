@@ -97,7 +97,7 @@ class BackingFile:
 
 def _create(folder: Path | None) -> int:
     if folder is None:
-        return os.memfd_create("lightning-offload")
+        return system.file_in_ram("lightning-offload")
     with tempfile.TemporaryFile(dir=folder) as file:
         return os.dup(file.fileno())
 

@@ -23,6 +23,7 @@ HUGE_PAGE = 2 << 20
 # Python's own mmap.madvise holds the GIL, and lacks the newer of these.
 _RANDOM, _WILLNEED, _DONTNEED, _DONTFORK, _HUGEPAGE, _PAGEOUT, _POPULATE_READ = 1, 3, 4, 10, 14, 21, 22
 _FIXED, _NORESERVE, _MOVE_TO, _PUNCH_HOLE = 0x10, 0x4000, 3, 3
+_CLOSE_ON_EXEC = 1
 _OFD_GETLK, _OFD_SETLK, _READ_LOCK, _WRITE_LOCK, _UNLOCKED = 36, 37, 0, 1, 2
 # One call for read-ahead reads no more than the device's own limit, which is at least this.
 _READ_AHEAD = 128 << 10
@@ -53,6 +54,13 @@ def _checked(address: int) -> int:
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return address
+
+
+def file_in_ram(name: str) -> int:
+    """Return the descriptor of a new file without a path. Conda's builds of Python lack `os.memfd_create`."""
+    if _libc is None:
+        raise OSError(errno.ENOSYS, "Only Linux has files in RAM")
+    return _checked(_libc.memfd_create(name.encode(), _CLOSE_ON_EXEC))
 
 
 def map_memory(nbytes: int, fd: int = -1, offset: int = 0, at: int | None = None, private: bool = False) -> int:

@@ -212,7 +212,7 @@ def test_overwriting_the_checkpoint_in_place_leaves_the_run_alone(where, share, 
 def test_the_copy_is_whole_where_the_kernel_does_not_make_it(answer):
     weight = torch.arange(9 * SIZE, dtype=torch.int32)  # Three pieces.
     torch.save({"weight": weight}, "model.ckpt")
-    with mock.patch("os.copy_file_range", side_effect=answer):
+    with mock.patch("os.copy_file_range", side_effect=answer, create=True):
         loaded = _plugin(0).load_checkpoint("model.ckpt")
     assert torch.equal(loaded["weight"], weight) and _scratch_mappings()
 

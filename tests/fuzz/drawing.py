@@ -138,9 +138,17 @@ def _exclusions(scenario):
     ]
 
 
+_LEFT_ON_THE_DEVICE = ("storage", "parameter")
+
+
 def _is_fair(action, scenario):
     if action.moment in actions.PARAMETER_MOMENTS and action.route in ("total_norm", "clip"):
         return False
+    if (action.verb, action.subject, action.route) == ("write", "weight", "kept") and scenario.devices:
+        # A stand-in's memory and another alias can't both be written: see docs/compatibility.md.
+        keepers = [x for x in scenario.actions if (x.verb, x.subject, x.target) == ("keep", "weight", action.target)]
+        if len(keepers) > 1 and any(each.route in _LEFT_ON_THE_DEVICE for each in keepers):
+            return False
     versioned = action.route in (*routes.VERSIONED_WRITES, "load_state_dict")
     if (action.verb, action.subject) == ("write", "weight") and versioned:
         # Backward needs no bias of a linear layer, and under autocast it has a cast of the weight.

@@ -10,7 +10,7 @@ from tests import parity
 from tests.fuzz import campaign, ranks
 from tests.fuzz.actions import Action
 from tests.fuzz.comparing import SHORTCUTS, Verdict, differences, judge, train_stock
-from tests.fuzz.drawing import draw
+from tests.fuzz.drawing import draw, fair
 from tests.fuzz.scenario import Layer, Scenario
 
 SEEDS = range(200)
@@ -127,6 +127,9 @@ FOUND = {
     "a_repeated_parameter_beside_a_late_one": Scenario(
         (Layer("experts"),), optimizer="momentum", foreach="foreach", grouping="duplicate"
     ),
+    "new_strides_before_a_checkpoint_runs_again": on_a_device(
+        (Layer(call="checkpoint"),), ("write", "weight", "restride", "between_blocks", 0)
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
@@ -240,6 +243,17 @@ def test_shrinking_leaves_only_what_the_failure_needs():
     assert campaign.shrink(start, judge(start), judge)[0] == Scenario(
         (Layer(role="twice"),), accumulate=2, actions=(left,)
     )
+
+
+def test_writes_to_a_kept_stand_in_and_to_an_alias_are_refused_together():
+    scenario = on_a_device(
+        (Layer(),),
+        ("keep", "weight", "storage", "forward_hook", 2),
+        ("keep", "weight", "data", "step_post_hook", 0),
+        ("write", "weight", "kept", "on_train_batch_start", 3),
+    )
+    assert "was written both" in judge(scenario).difference
+    assert fair(scenario) != scenario
 
 
 def test_step_hooks_run_as_often_in_a_process_that_has_made_no_adamw():

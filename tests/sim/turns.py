@@ -6,6 +6,7 @@ modelled time, and not on how the operating system happens to run them.
 """
 
 import itertools
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -32,6 +33,18 @@ class untimed:
 
     def __exit__(self, *_: object) -> None:
         native().sim_resume()
+
+
+def _swap_initializer(executor: ThreadPoolExecutor, new: Callable[[], object] | None) -> Callable[[], object] | None:
+    """Return the one that it had, with its arguments."""
+    if sys.version_info >= (3, 14):
+        context = executor._create_worker_context()
+        old, arguments = context.initializer, context.initargs
+        executor._create_worker_context, _ = executor.prepare_context(new, ())
+    else:
+        old, arguments = executor._initializer, executor._initargs
+        executor._initializer, executor._initargs = new, ()
+    return old and partial(old, *arguments)
 
 
 @dataclass
@@ -78,7 +91,7 @@ class Turns:
         while ends := [end for pool in self._pools.values() for end in pool.jobs.values()]:
             self.catch_up(*ends)
         for executor, pool in self._pools.items():
-            executor._initializer, executor._initargs = pool.initializer, ()
+            _swap_initializer(executor, pool.initializer)
 
     def replacements(self) -> list[tuple[type, str, Callable]]:
         def settling(original):
@@ -133,10 +146,7 @@ class Turns:
         future, number, turn = Future(), next(self._numbers), threading.Event()
         if executor not in self._pools:
             # The executor would run it out of turn, so a thread's first job does.
-            initializer, executor._initializer = executor._initializer, None
-            self._pools[executor] = _Pool(
-                executor._max_workers, initializer and partial(initializer, *executor._initargs)
-            )
+            self._pools[executor] = _Pool(executor._max_workers, _swap_initializer(executor, None))
         pool = self._pools[executor]
         self._asleep.add(turn)
         _submit(executor, self._work, pool, future, number, turn, call)
