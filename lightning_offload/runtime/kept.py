@@ -34,24 +34,24 @@ class KeptCopies:
         if not cell.fits(param):
             return
         weight = flat(param.data).view(torch.uint8)
-        for storage, agreed in list(self.storages.items()):
-            if storage.nbytes() != len(weight):
-                continue
-            values = flat_over(storage).cpu()
-            ours, theirs = _digest(weight), _digest(values)
-            if theirs not in (ours, agreed or ours):
-                if agreed not in (None, ours):
-                    del self.storages[storage]
-                    raise RuntimeError(
-                        f"An offloaded weight of shape {tuple(param.shape)} was written both through memory that was"
-                        " kept from inside its block, which is a copy on the device, and through another alias."
-                        " Write to the parameter itself, or keep it on the device with `device_map`."
-                    )
-                before_write()
-                weight.copy_(values)
-            elif theirs != ours:
+        before = _digest(weight)
+        copies = {each: flat_over(each).cpu() for each in self.storages if each.nbytes() == len(weight)}
+        written = [each for each, values in copies.items() if _digest(values) != (self.storages[each] or before)]
+        if written:
+            if len(written) > 1 or self.storages[written[0]] not in (None, before):
+                self.storages.clear()
+                raise RuntimeError(
+                    f"An offloaded weight of shape {tuple(param.shape)} was written both through memory that was kept"
+                    " from inside its block, which is a copy on the device, and through another alias. Write to the"
+                    " parameter itself, or keep it on the device with `device_map`."
+                )
+            before_write()
+            weight.copy_(copies[written[0]])
+        now = _digest(weight) if written else before
+        for storage, values in copies.items():
+            if storage not in written and (self.storages[storage] or before) != now:
                 flat_over(storage).copy_(values.copy_(weight))
-            self.storages[storage] = _digest(values)
+            self.storages[storage] = now
 
 
 def _digest(dense: Tensor) -> bytes:
