@@ -207,11 +207,11 @@ def storage_users(storage: UntypedStorage) -> int:
 
 def tensor_users(tensor: Tensor) -> int:
     """Count the references that C++ holds to a tensor, such as autograd's and TorchScript's."""
-    return tensor._use_count() - 1  # type: ignore[attr-defined]
+    return tensor._use_count() - 1
 
 
 def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
-    first._swap_data_ptr_(second)
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
