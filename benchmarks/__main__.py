@@ -4,10 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import torch
 from tabulate import tabulate
 
-from benchmarks.job import Job
+from benchmarks.job import Job, cpu_precision
 from benchmarks.suites import Suites, Table
 from benchmarks.workloads import DECODERS
 
@@ -37,14 +36,11 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", default=["peers"], help=f"any of {', '.join(SUITES)}; by default peers")
     parser.add_argument("--folder", type=Path, default=".", help="on the disk to measure")
     parser.add_argument("--plot", type=Path, help="where to draw speed against memory for the peers suite")
-    parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default="bf16-mixed")
+    parser.add_argument("--precision", choices=["bf16-mixed", "32-true"], default=cpu_precision())
     parser.add_argument("--tokens", type=int, default=512, help="in a sequence, where a suite doesn't set its own")
     parser.add_argument("--model", choices=DECODERS, default="W", help="where a suite doesn't set its own")
     parser.add_argument("--rounds", type=int, default=1, help="run each suite this often, and show each row's median")
     args = parser.parse_args()
-    has_bf16 = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
-    if args.precision == "bf16-mixed" and not has_bf16:
-        parser.error("this CPU has no bf16 instructions, so a step would take minutes: pass --precision 32-true")
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(sorted(unknown))}")
     for name in args.suites:
@@ -52,7 +48,7 @@ def main() -> None:
             suites = Suites(Path(scratch), Job("strategy", args.model, precision=args.precision, tokens=args.tokens))
             read, write = suites.speeds
             table = [getattr(suites, name)() for _ in range(max(args.rounds, 1))][-1]
-        print(f"\n{name}: the disk reads {read / 1e9:.1f} GB/s and writes {write / 1e9:.1f} GB/s\n")
+        print(f"\n{name} in {args.precision}: the disk reads {read / 1e9:.1f} GB/s and writes {write / 1e9:.1f} GB/s\n")
         print(tabulate(table, "keys", "github"), flush=True)
         if name == "peers" and args.plot:
             plot(table, args.tokens, args.plot)

@@ -12,7 +12,7 @@ from tabulate import tabulate
 from torch.utils.data import DataLoader
 
 from benchmarks import workloads
-from benchmarks.job import Job
+from benchmarks.job import Job, cpu_precision
 from benchmarks.measure import measure
 
 GIB = 1 << 30
@@ -22,7 +22,7 @@ MODELLED = ("8B 2k", "3B 8x2k accumulated", "LoRA 8B 2k in 10 GiB")
 
 
 def measured(folder: Path, toy: bool) -> list[dict[str, object]]:
-    stock = Job("stock", checkpointing=False, new_tokens=NEW_TOKENS, warm_up=0, steps=1)
+    stock = Job("stock", precision=cpu_precision(), checkpointing=False, new_tokens=NEW_TOKENS, warm_up=0, steps=1)
     if toy:
         stock = replace(stock, model="toy", tokens=16, new_tokens=4, options={"device_map": {"": "disk"}})
     ours = replace(stock, system="strategy", warm_up=2)

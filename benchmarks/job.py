@@ -2,6 +2,14 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
+
+def cpu_precision() -> str:
+    """Without instructions for bf16, a step in it would take minutes."""
+    has_bf16 = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+    return "bf16-mixed" if has_bf16 else "32-true"
+
 
 @dataclass(frozen=True)
 class Job:

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from tabulate import tabulate
 
-from benchmarks.job import Job
+from benchmarks.job import Job, cpu_precision
 
 GIB = 1 << 30
 _DEEPSPEED = "lightning_offload.integrations.deepspeed.algorithms"
@@ -53,6 +53,7 @@ def measured(name: str, args: argparse.Namespace) -> dict[str, object]:
 
     budget = int(args.budget * GIB)
     job = Job("strategy", args.model, budget, tokens=256, checkpointing=False, optimizer=name, warm_up=3, steps=3)
+    job = replace(job, precision=cpu_precision())
     if args.toy:
         job = replace(job, model="toy", tokens=16, precision="32-true", steps=1, options={"device_map": {"": "disk"}})
     with tempfile.TemporaryDirectory(dir=args.folder.absolute()) as scratch:

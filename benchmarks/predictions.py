@@ -12,14 +12,14 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import workloads
-from benchmarks.job import Job
+from benchmarks.job import Job, cpu_precision
 from benchmarks.measure import measure
 from lightning_offload import plan
 
 MIB, GIB = 1 << 20, 1 << 30
 MEMORY_AIM, TIME_AIM = 0.10, 0.25
 
-_BASE = Job("strategy", budget=12288 * MIB, checkpointing=False, warm_up=3, steps=3)
+_BASE = Job("strategy", budget=12288 * MIB, precision=cpu_precision(), checkpointing=False, warm_up=3, steps=3)
 # The model was developed against these, so their errors say little.
 DEVELOPMENT = {
     "decoder": replace(_BASE, model="decoder", tokens=256),
