@@ -231,7 +231,7 @@ def test_without_a_usable_folder_a_checkpoint_loads_only_if_it_fits(cause, monke
 
 def test_the_format_before_torch_1_6_loads():
     torch.save(_filled(1), "old.ckpt", _use_new_zipfile_serialization=False)
-    torch.testing.assert_close(_plugin(0).load_checkpoint("old.ckpt"), _filled(1))
+    torch.testing.assert_close(_plugin(0).load_checkpoint("old.ckpt", weights_only=False), _filled(1))
 
 
 @pytest.mark.parametrize("name", ["x" * 128, "x" * 247, "x" * 255, "\N{EURO SIGN}" * 85], ids=len)
