@@ -56,7 +56,7 @@ def test_help_explains_each_argument(monkeypatch, capsys, name):
         build(monkeypatch, "{}", f"--{OPTIONS[name]}.help=lightning_offload.{name}")
     entries = [" ".join(entry.split()) for entry in re.split(r"\n  (?=--)", capsys.readouterr().out)]
     for argument in inspect.signature(getattr(lightning_offload, name)).parameters:
-        (entry,) = (entry for entry in entries if re.match(rf"--{OPTIONS[name]}\S*\.{argument} ", entry))
+        (entry,) = (entry for entry in entries if re.match(rf"--{OPTIONS[name]}\S*\.{argument}[ ,]", entry))
         assert re.search(r"[A-Za-z\"]+ [a-z]+ .*\(type:", entry), entry
 
 
