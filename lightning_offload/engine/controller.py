@@ -102,10 +102,7 @@ class Controller:
         with uninterrupted():
             executor.quiesce()
             with plain_torch():
-                make, inputs = self._solve(keep_devices)
-                plan = self.budget.plan(make, self.schedule.size)
-                if keep_devices and self.plan is not None:
-                    plan = executor.placement.keep_aliased(plan, self.plan, inputs)
+                plan, inputs = self._next_plan(self.plan if keep_devices else None)
                 executor.placement.require_disk(plan, inputs)
             self.schedule.planned()
             self._apply(plan, inputs)
@@ -116,6 +113,14 @@ class Controller:
             executor.forget_peaks()
         if announce:
             self._on_plan(self.plan)
+
+    def _next_plan(self, earlier: Plan | None, may_rebalance: bool = True) -> tuple[Plan, Inputs]:
+        make, inputs = self._solve(keep_devices=earlier is not None and (earlier.offloads or not may_rebalance))
+        plan = self.budget.plan(make, self.schedule.size)
+        kept = plan if earlier is None else self.executor.placement.keep_aliased(plan, earlier, inputs)
+        if earlier is not None and may_rebalance and kept is not plan and plan.runs_on != earlier.runs_on:
+            return self._next_plan(earlier, may_rebalance=False)  # A block stays with a weight that can't move.
+        return kept, inputs
 
     def _solve(self, keep_devices: bool) -> tuple[Make, Inputs]:
         assert self._job is not None
@@ -333,7 +338,9 @@ class Controller:
         needs, peak = self._measure()[place], self._peak(place)
         logits, chunked = BYTES_PER_LOGIT * budget.model.classes * size.tokens, self._has_chunked
         with plain_torch():
-            smallest = budget.smallest(self._solve(True)[0], plan, place, peak, needs, size, logits if chunked else 0)
+            smallest = budget.smallest(
+                self._solve(plan.offloads)[0], plan, place, peak, needs, size, logits if chunked else 0
+            )
         return Overrun(
             place,
             budget.limits[place],

@@ -84,7 +84,7 @@ class Planner:
                 overhead=overhead,
                 activations=activations,
                 device_map=self._settings.device_map,
-                runs_on=earlier.runs_on if earlier and earlier.offloads else None,
+                runs_on=earlier.runs_on if earlier else None,
                 state_on_disk=self._settings.state_on_disk,
                 goal=goal,
             )

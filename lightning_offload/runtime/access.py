@@ -20,10 +20,8 @@ _AUGMENTED = frozenset(
     f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul".split()
 )
 # Their names don't say that they may write to an argument.
-HIDDEN_WRITERS = frozenset(
-    """embedding embedding_bag batch_norm native_batch_norm cudnn_batch_norm instance_norm
-    fused_moving_avg_obs_fake_quant backward autograd.grad""".split()
-)
+_NORMS = frozenset({"batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm"})
+HIDDEN_WRITERS = _NORMS | {"embedding", "embedding_bag", "fused_moving_avg_obs_fake_quant", "backward", "autograd.grad"}
 ADDRESSES = frozenset({"data_ptr", "const_data_ptr", "__cuda_array_interface__"})
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
@@ -135,6 +133,9 @@ def may_write(name: str, func: Any, args: Any, kwargs: Any, tensors: list[Tensor
     else:
         is_torchs = module.partition(".")[0] == "torch" and not module.startswith("torch._ops")
         known = is_torchs and name not in HIDDEN_WRITERS and not (name[:1] == "_" and name[-1:] == "_" != name[-2])
+    if name in _NORMS and module.partition(".")[0] == "torch" and torch.is_grad_enabled():
+        with compat.internal():  # They write only their running statistics, which autograd refuses to differentiate.
+            return {id(tensor) for tensor in tensors if not tensor.requires_grad}
     if not known:
         return set(map(id, tensors))
     if not is_in_place(name, kwargs) and "out" not in kwargs:

@@ -130,6 +130,23 @@ FOUND = {
     "new_strides_before_a_checkpoint_runs_again": on_a_device(
         (Layer(call="checkpoint"),), ("write", "weight", "restride", "between_blocks", 0)
     ),
+    "new_data_for_a_batch_norm_before_its_backward": Scenario(
+        (Layer("batch_norm"),),
+        devices=1,
+        actions=(Action("write", "weight", "rebind", "backward_pre_hook", range(4, 5), 0, "blocks.0.norm.weight"),),
+    ),
+    "an_alias_whose_block_a_new_plan_would_move": on_a_device(
+        (Layer("attention", "twice"), Layer()),
+        ("keep", "weight", "data", "after_forward", 3),
+        ("write", "weight", "kept", "forward_pre_hook", 4),
+        rows=8,
+        optimizer="adamw",
+        loop="retained_graph",
+        accumulate=2,
+        devices=2,
+        home="budget",
+        share=3,
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
