@@ -339,7 +339,14 @@ class Controller:
         logits, chunked = BYTES_PER_LOGIT * budget.model.classes * size.tokens, self._has_chunked
         with plain_torch():
             smallest = budget.smallest(
-                self._solve(plan.offloads)[0], plan, place, peak, needs, size, logits if chunked else 0
+                self._solve(plan.offloads)[0],
+                plan,
+                place,
+                peak,
+                needs,
+                size,
+                logits if chunked else 0,
+                self.in_hooks.copies_in_ram,
             )
         return Overrun(
             place,

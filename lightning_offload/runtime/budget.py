@@ -74,6 +74,7 @@ class Proportions(NamedTuple):
     classes: int = 0  # The most rows among those that are shaped like an output layer.
     width: int = 0  # The longest side of any other matrix.
     temporary: int = 0  # The bytes of the largest copy or gradient of one that a block computes with.
+    tables: Mapping[str, int] = {}  # The bytes of each one's gradient that is only looked up, by key.
 
     @classmethod
     def of(cls, layout: Layout, costs: Mapping[str, Cost]) -> "Proportions":
@@ -84,6 +85,7 @@ class Proportions(NamedTuple):
             max((len(each) for each in weights if is_vocabulary(each)), default=0),
             max((max(each.shape[is_vocabulary(each) :]) for each in weights if each.ndim == 2), default=0),
             max((cost.narrow or cost.weight for cost in computed), default=0),
+            {key: costs[key].grad for block in layout.blocks for key in looked_up(block)},
         )
 
 
@@ -97,6 +99,8 @@ class Budget:
         self.size = BatchSize()  # Of the batch that `needs` were measured for.
         self.model = Proportions()
         self._unused: Sizes = {}  # What that batch has left of each device's budget.
+        # The tables on a device, under the last plan and under the one that was measured.
+        self._tables = self._measured_tables = dict[str, Place]()
         self._correction, self._warm_up = 1.0, 0
 
     def ceiling(self, place: Place) -> int:
@@ -130,6 +134,7 @@ class Budget:
             unused = {place: min(each, self._unused[place]) for place, each in unused.items()}
             needs = {place: Needs(*map(max, each, self.needs[place])) for place, each in needs.items()}
         self.needs, self.size, self._unused = dict(needs), joined, unused
+        self._measured_tables = self._tables
 
     def expected(self, size: BatchSize) -> dict[Place, Needs]:
         """Return the needs for batches up to `size`. What a small batch has shown may be too little to scale up."""
@@ -156,7 +161,19 @@ class Budget:
 
     def plan(self, make: Make, size: BatchSize) -> Plan:
         """Return the plan for batches up to `size`."""
-        fixed = {place: base + self._margin(place) for place, base in self.base.items()}
+        plan, untried = self._plan(make, size, {}), dict[Place, int]()
+        # A table that moves to a device brings temporaries of its own size, which no peak there has shown yet.
+        for key, place in self._tables_on_devices(plan).items() - self._measured_tables.items() if self.needs else ():
+            untried[place] = max(untried.get(place, 0), self.model.tables[key])
+        plan = self._plan(make, size, untried) if any(untried.values()) else plan
+        self._tables = self._tables_on_devices(plan)
+        return plan
+
+    def _tables_on_devices(self, plan: Plan) -> dict[str, Place]:
+        return {key: place for key in self.model.tables if isinstance(place := plan.homes[key].weight, int)}
+
+    def _plan(self, make: Make, size: BatchSize, untried: Sizes) -> Plan:
+        fixed = {place: base + self._margin(place) + untried.get(place, 0) for place, base in self.base.items()}
         if self.needs:
             needs = self.expected(size)
             overhead = {place: fixed[place] + each.transient + each.running for place, each in needs.items()}
@@ -224,12 +241,21 @@ class Budget:
         return used <= plan.smallest[place] + spare // 2 and self.limits[place] - used <= spare
 
     def smallest(
-        self, make: Make, lean: Plan, place: Place, peak: int, needs: Needs, size: BatchSize, logits: int
+        self,
+        make: Make,
+        lean: Plan,
+        place: Place,
+        peak: int,
+        needs: Needs,
+        size: BatchSize,
+        logits: int,
+        copies: int = 0,
     ) -> int:
         """Return a budget for a new run of the batch that took `peak` under the `lean` plan.
 
         That run starts with a guess, which may keep more state than the leanest plan, and lets larger `logits` run
-        whole. So try the guess in ever larger budgets, until the batch's `needs` fit beside it.
+        whole. So try the guess in ever larger budgets, until the batch's `needs` fit beside it. The `copies` that
+        hooks have made on the host would lie on a device, as far as their originals then do.
         """
         # A second margin, since memory fragments in another way on another route to the same plan.
         limit, chunk = enough_for(place, enough_for(place, peak)), self.logits_room(lean, True).chunk
@@ -239,6 +265,7 @@ class Budget:
             new.start(self.base, self._warm_up)
             try:
                 plan = new.plan(make, size)
+                roomiest = new.plan(make, BatchSize()) if copies and place != "cpu" else plan
             except BudgetError:  # Another place is too small, which that run will be told.
                 break
             saved = min(new.allowance(plan, size)[place], needs.running + needs.saved)
@@ -246,6 +273,7 @@ class Budget:
             taken += needs.transient + max(0, new.logits_room(plan, False).taken_by(logits) - chunk)
             if place != "cpu":
                 taken += int(_UNTRIED * max(0, taken - peak))
+                taken = max(taken, peak + min(copies, roomiest.resident[place]))
             if taken <= new.ceiling(place):
                 break
             limit = int(limit * _STEP) + 1

@@ -167,6 +167,10 @@ class SpillInHooks(Spill):
         self._room, self._make_room = room, make_room
         self._live: Counter[tuple[Place, bool]] = Counter()  # By place, and by whether they are copies.
 
+    @property
+    def copies_in_ram(self) -> int:
+        return self._live["cpu", True]
+
     def live(self, place: Place) -> int:
         """Return the bytes in a place that were made under this mode and are still in use."""
         return self._live[place, True] + self._live[place, False]

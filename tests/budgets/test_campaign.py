@@ -25,6 +25,9 @@ def test_each_run_fits_or_names_a_budget_that_works(on, stop):
     assert ": fits" in verdicts and (on == "cpu" or ": names a budget that works" in verdicts)
 
 
-def test_a_hook_copies_the_model_on_a_full_device():
-    verdicts = campaign("sim", 125, 126)
+@pytest.mark.parametrize(
+    "seed", [67, 125, 193], ids=["a copy on the host", "a copy on a full device", "a table moves in"]
+)
+def test_a_seed_that_has_shown_a_fault(seed):
+    verdicts = campaign("sim", seed, seed + 1)
     assert ": fits" in verdicts or ": names a budget that works" in verdicts
