@@ -26,7 +26,7 @@ from lightning_offload.runtime.device import Device
 from lightning_offload.runtime.param_group import Slot
 from lightning_offload.runtime.prefetch import Prefetcher
 from lightning_offload.runtime.settings import Policy
-from lightning_offload.runtime.stand_ins import Origin, origin_of
+from lightning_offload.runtime.stand_ins import Origin, former_origin_of, origin_of
 from lightning_offload.storage.host import Host
 from lightning_offload.storage.pool import Pool
 from lightning_offload.storage.tensors import Geometry, has_storage, leaves, place_of
@@ -250,8 +250,23 @@ class Activations:
                 token.untyped_storage().weight = weight  # type: ignore[attr-defined]
                 return call, partial(self._load_token, call.outer[1], call.outer[0](token), weight)
             if call.outer is None:
-                return call, self._save(call, tensor, storage, owner)
+                saved = self._save(call, tensor, storage, owner)
+                if storage is None or (former := former_origin_of(storage)) is None:
+                    return call, saved
+                call.uses_weights = True
+                memory = compat.storage_id(former.slot.param)
+                return call, partial(self._load_exposed, call, saved, former, memory, Geometry.of(tensor))
         return call, partial(call.outer[1], call.outer[0](tensor))
+
+    def _load_exposed(self, call: Call, saved: Saved, origin: Origin, memory: int, geometry: Geometry) -> Tensor:
+        """Once its edits are home, a stand-in gives way to the weight, which has any later ones too."""
+        slot = origin.slot
+        with compat.internal():
+            is_same = slot.is_regular and compat.storage_id(slot.param) == memory
+        if is_same and not slot.group.router.is_running(slot.group):
+            slot.group.router.end_earlier_loan()
+            return self._load(Saved.from_source(origin, geometry))
+        return self._unpack((call, saved))
 
     def _load_token(self, unpack: Callable[[Any], Tensor], packed: Any, first: Saved) -> Tensor:
         token = unpack(packed)

@@ -99,6 +99,11 @@ def origin_of(storage: torch.UntypedStorage) -> Origin | None:
     return vars(storage).get("origin")
 
 
+def former_origin_of(storage: torch.UntypedStorage) -> Origin | None:
+    """Return that of a stand-in which its forward may have written to."""
+    return vars(storage).get("former_origin")
+
+
 class StandIn(torch.autograd.Function):
     """Makes the copy in forward, and in backward sends its gradient home without waiting for it."""
 
@@ -187,7 +192,9 @@ class Use:
     def detach_from_origin(self) -> None:
         """From now on, what autograd saves of the copy is kept, since the weight at home may differ."""
         with compat.internal():
-            vars(self.tensor.untyped_storage()).pop("origin", None)
+            attributes = vars(self.tensor.untyped_storage())
+            if "origin" in attributes:
+                attributes["former_origin"] = attributes.pop("origin")
 
     def note_view(self, result: Tensor, inside: bool) -> None:
         with compat.internal():

@@ -147,6 +147,9 @@ FOUND = {
         home="budget",
         share=3,
     ),
+    "a_write_in_backward_through_an_alias_from_the_same_forward": on_a_device(
+        (Layer(),), ("keep", "weight", "data", "forward_pre_hook", 3), ("write", "weight", "kept", "activation_hook", 3)
+    ),
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
