@@ -165,6 +165,8 @@ class Stepper:
             if (slot := slots.get(param)) is not None:
                 slot.before(param, Access.WRITE)
                 slot.group.state.forget((id(optimizer), slot.index))
+                # `load_state_dict` inside a block puts the state where the weight then seems to be.
+                state |= {name: each.cpu() for name, each in state.items() if isinstance(each, Tensor) and param.is_cpu}
             total += param.nbytes
             has_state = any(value is not None for value in state.values())
             fuses = traits.is_torchs and param.is_cpu and counts[param] == 1 and _can_fuse(param, state)

@@ -178,7 +178,7 @@ class OptimizerState(Watcher):
                 self._outside.add((key, name))
                 if home_of(value) != self._home == "disk":
                     self._host.move(value, "disk")
-            elif not value.is_cpu:  # A counter that was loaded inside the block, where the weight is on its device.
+            if not value.is_cpu:  # It was loaded inside the block, where the weight is on its device.
                 value.data = value.to(CPU)
             if self._is_guarded:
                 guards.guard(value, self)

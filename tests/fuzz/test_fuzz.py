@@ -150,6 +150,17 @@ FOUND = {
     "a_write_in_backward_through_an_alias_from_the_same_forward": on_a_device(
         (Layer(),), ("keep", "weight", "data", "forward_pre_hook", 3), ("write", "weight", "kept", "activation_hook", 3)
     ),
+    **{
+        f"state_that_is_loaded_inside_a_block_after_{route}_{optimizer}": on_a_device(
+            (Layer(),),
+            (verb, "state", route, "in_block", 3),
+            ("write", "state", "load_state_dict", "forward_pre_hook", 5),
+            optimizer=optimizer,
+            home="cpu",
+        )
+        for verb, route in (("keep", "as_subclass"), ("write", "restride"))
+        for optimizer in ("adamax", "unknown_class")
+    },
     "state_that_is_loaded_inside_a_block": on_a_device(
         (Layer(),), ("write", "state", "load_state_dict", "in_block", 2), optimizer="fused_adamw", home="cpu"
     ),
