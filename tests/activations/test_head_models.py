@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from lightning_offload.activations.head import deferred_linear, is_deferred
 from tests import parity
-from tests.activations.test_head import DEVICES, added_peak
+from tests.activations.test_head import DEVICES
 
 VOCABULARY = 101
 DECODER = {
@@ -102,7 +102,7 @@ def test_generation():
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "Gemma2ForCausalLM", "BartForConditionalGeneration"])
 def test_a_step_takes_less_than_the_logits_would(name):
     model, tokens = build(name, parity.DEVICE, vocabulary=8192), batch(parity.DEVICE, (16, 32))
-    with added_peak() as added, DeferHead(model, 2**20):
+    with parity.added_peak() as added, DeferHead(model, 2**20):
         output = model(**tokens)
         output.loss.backward()
     assert added[0] < output.logits.nbytes / 3
