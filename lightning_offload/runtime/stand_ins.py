@@ -190,7 +190,7 @@ class Use:
         return self.is_exposed or compat.version(self.tensor) != self.version
 
     def detach_from_origin(self) -> None:
-        """From now on, what autograd saves of the copy is kept, since the weight at home may differ."""
+        """From now on the weight at home may differ until this use ends, so what autograd saves of the copy is kept."""
         with compat.internal():
             attributes = vars(self.tensor.untyped_storage())
             if "origin" in attributes:
